@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.25)
+project(warpmax LANGUAGES CXX)
+
+option(WARPMAX_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(WARPMAX_TESTS "Build the GoogleTest suite" OFF)
+option(WARPMAX_STRICT "Treat warnings, register spills among them, as errors" OFF)
+set(WARPMAX_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/python/warpmax"
+    CACHE PATH "Where the extension module is written")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/torch.cmake)
+include(cmake/cuda.cmake)
+
+add_library(warpmax_headers INTERFACE)
+target_include_directories(warpmax_headers INTERFACE include)
+# A fused multiply-add would make a score differ from the maximum taken over it; see core/math.h.
+target_compile_options(warpmax_headers INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall>")
+if(WARPMAX_STRICT)
+  target_compile_options(warpmax_headers INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
+endif()
+
+add_subdirectory(csrc/cpu)
+if(WARPMAX_WITH_CUDA)
+  add_subdirectory(csrc/cuda)
+endif()
+add_subdirectory(csrc/torch)
+if(WARPMAX_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,191 @@
+// Compiled once for each instruction set, which CPU_CAPABILITY names.
+#include "softmax_kernels.h"
+
+#include "softmax_row.h"
+
+namespace warpmax::softmax::cpu_backend {
+namespace {
+
+template <class X, class Y>
+void forward_row(const Params& params, RowIndex<int64_t> index) {
+  using Acc = Accumulator<X>;
+  using V = Vectorized<Acc>;
+  const Row<X> row(params, index);
+  alignas(V) Acc values[kTileKeys];
+
+  // The maximum, and the sum of exp(score - maximum), whose terms stay in `values`.
+  Acc max = Math<Acc>::max_or_nan(initial_max<Acc>(), row.sink());
+  double sum = params.sink ? weight_of(row.sink(), max) : 0;
+  row.for_each_tile([&](int64_t key, int64_t length) {
+    V maxima(max);
+    for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+      const V score = row.scores(key + at, count).score;
+      maxima = Math<V>::max_or_nan(maxima, score);
+      score.store(values + at);
+    });
+    const Acc new_max = lane_max(maxima);
+    V sums(0);
+    for_each_vector<Acc>(length, [&](int64_t at, auto) {
+      const V weight = weight_of(V::loadu(values + at), V(new_max));
+      sums += weight;
+      weight.store(values + at);
+    });
+    sum = (sum == 0 ? 0 : sum * weight_of(max, new_max)) + lane_sum(sums);
+    max = new_max;
+  });
+  const RowStats<Acc> stats{max, inverse_of_sum(static_cast<Acc>(sum))};
+  if (params.stats) *params.stats.row<RowStats<Acc>>(index) = stats;
+
+  // A NaN row is also computed again: only its scores tell which of its keys stay 0.
+  const bool recompute = !row.is_one_tile() || std::isnan(sum);
+  const V factor((recompute ? 1 : stats.inverse_sum) * params.dropout.keep_scale.as<Acc>());
+  Y* y = params.y.row<Y>(index);
+  row.for_each_tile([&](int64_t key, int64_t length) {
+    if (recompute) {
+      for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+        const V score = row.scores(key + at, count).score;
+        probability_of(score, {V(stats.max), V(stats.inverse_sum)}).store(values + at);
+      });
+    }
+    row.drop(key, length, values, [](Acc value, bool kept) { return value * Acc(kept); });
+    for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+      store(y + key + at, count, V::loadu(values + at) * factor);
+    });
+  });
+  row.zero_outside_band(y);
+}
+
+// A tile's probabilities, from y or recomputed from x, and their gradient before dropout.
+template <class X, class Y>
+class GradientTerms {
+  using Acc = Accumulator<X>;
+  using V = Vectorized<Acc>;
+
+ public:
+  void compute(const Params& params, const Row<X>& row, RowIndex<int64_t> index, int64_t key,
+               int64_t length) {
+    const auto read = [&](const View& view, Acc* values) {
+      const char* first = view.row(index) + key * sizeof(Y);
+      for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+        load<Acc>(first + at * sizeof(Y), sizeof(Y), count, Y(0)).store(values + at);
+      });
+    };
+    read(params.grad_y, grad_);
+    if (!params.x) return read(params.y, probability_);
+
+    const auto stats = *params.stats.row<RowStats<Acc>>(index);
+    for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+      const auto [score, derivative] = row.scores(key + at, count);
+      probability_of(score, {V(stats.max), V(stats.inverse_sum)}).store(probability_ + at);
+      derivative.store(cap_derivative_ + at);
+    });
+    const Acc keep_scale = params.dropout.keep_scale.as<Acc>();
+    row.drop(key, length, grad_, [&](Acc grad, bool kept) { return kept ? grad * keep_scale : 0; });
+  }
+
+  V probability(int64_t at) const { return V::loadu(probability_ + at); }
+  V grad(int64_t at) const { return V::loadu(grad_ + at); }
+  V cap_derivative(int64_t at) const { return V::loadu(cap_derivative_ + at); }
+
+ private:
+  alignas(V) Acc probability_[kTileKeys];
+  alignas(V) Acc grad_[kTileKeys];
+  alignas(V) Acc cap_derivative_[kTileKeys];
+};
+
+template <class X, class Y>
+void backward_row(const Params& params, RowIndex<int64_t> index) {
+  using Acc = Accumulator<X>;
+  using V = Vectorized<Acc>;
+  const Row<X> row(params, index);
+  GradientTerms<X, Y> terms;
+
+  double total = 0;
+  row.for_each_tile([&](int64_t key, int64_t length) {
+    terms.compute(params, row, index, key, length);
+    V sums(0);
+    for_each_vector<Acc>(
+        length, [&](int64_t at, auto) { sums += weighted(terms.probability(at), terms.grad(at)); });
+    total += lane_sum(sums);
+  });
+  const auto dot = static_cast<Acc>(total);
+  if (params.row_dot) *params.row_dot.row<Acc>(index) = dot;
+  if (params.grad_sink) {
+    const Acc probability = probability_of(row.sink(), *params.stats.row<RowStats<Acc>>(index));
+    *params.grad_sink.row<Acc>(index) = score_gradient(probability, Acc(0), dot);
+  }
+  if (!params.grad_x) return;
+
+  const V scale(params.scale.as<Acc>());
+  const bool capped = params.softcap.as<Acc>() != 0;
+  X* grad_x = params.grad_x.row<X>(index);
+  row.for_each_tile([&](int64_t key, int64_t length) {
+    if (!row.is_one_tile()) terms.compute(params, row, index, key, length);
+    for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+      V probability = terms.probability(at);
+      if (capped) probability = weighted(probability, terms.cap_derivative(at));
+      store(grad_x + key + at, count, scale * score_gradient(probability, terms.grad(at), V(dot)));
+    });
+  });
+  row.zero_outside_band(grad_x);
+}
+
+template <class X, class Y>
+void run_bias_grad_task(const Params& params, BiasGradTask task) {
+  using Acc = Accumulator<X>;
+  using V = Vectorized<Acc>;
+  GradientTerms<X, Y> terms;
+  for (; !task.done(); task.advance()) {
+    const Row<X> row(params, task.row());
+    const V dot(*params.row_dot.row<Acc>(task.row()));
+    row.for_each_tile([&](int64_t key, int64_t length) {
+      terms.compute(params, row, task.row(), key, length);
+      Acc* sums = reinterpret_cast<Acc*>(task.sums()) + key;
+      for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+        const V gradient = score_gradient(terms.probability(at), terms.grad(at), dot);
+        store(sums + at, count, V::loadu(sums + at, count) + gradient);
+      });
+    });
+  }
+}
+
+template <class Run>
+void with_types(const Params& params, Run run) {
+  dispatch_types<at::Half, at::BFloat16>(params, run);
+}
+
+// Counts instead of dividing, which short rows would notice.
+template <class Step>
+void for_each_row(const Params& params, int64_t begin, int64_t end, Step step) {
+  RowIndex<int64_t> index = params.row_index(begin);
+  for (int64_t row = begin; row < end; ++row) {
+    step(index);
+    if (++index.query == params.size[kQuery]) index = params.row_index(row + 1);
+  }
+}
+
+void forward(const Params& params, int64_t begin, int64_t end) {
+  with_types(params, [&]<class X, class Y>() {
+    for_each_row(params, begin, end, [&](auto index) { forward_row<X, Y>(params, index); });
+  });
+}
+
+void backward(const Params& params, int64_t begin, int64_t end) {
+  with_types(params, [&]<class X, class Y>() {
+    for_each_row(params, begin, end, [&](auto index) { backward_row<X, Y>(params, index); });
+  });
+}
+
+void bias_grad(const Params& params, const BiasGradParams& grad_bias, int64_t begin, int64_t end) {
+  with_types(params, [&]<class X, class Y>() {
+    for (int64_t task = begin; task < end; ++task) {
+      run_bias_grad_task<X, Y>(params, BiasGradTask(params, grad_bias, task));
+    }
+  });
+}
+
+}  // namespace
+
+const Kernels C10_CONCATENATE(kKernels, CPU_CAPABILITY){forward, backward, bias_grad};
+
+}  // namespace warpmax::softmax::cpu_backend

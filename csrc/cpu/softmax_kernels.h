@@ -1,0 +1,19 @@
+// The single-threaded CPU kernels, of which there is a set for each instruction set.
+#pragma once
+
+#include "warpmax/softmax/bias_grad_params.h"
+
+namespace warpmax::softmax::cpu_backend {
+
+// Each works on rows, or bias-gradient tasks, [begin, end).
+struct Kernels {
+  void (*forward)(const Params&, int64_t begin, int64_t end);
+  void (*backward)(const Params&, int64_t begin, int64_t end);
+  void (*bias_grad)(const Params&, const BiasGradParams&, int64_t begin, int64_t end);
+};
+
+extern const Kernels kKernelsDEFAULT;
+extern const Kernels kKernelsAVX2;
+extern const Kernels kKernelsAVX512;
+
+}  // namespace warpmax::softmax::cpu_backend

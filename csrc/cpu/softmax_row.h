@@ -1,0 +1,108 @@
+// One row on the CPU: its scores, a vector at a time, and its dropout.
+#pragma once
+
+#include "vectors.h"
+#include "warpmax/core/probability.h"
+#include "warpmax/softmax/params.h"
+
+namespace warpmax::softmax::cpu_backend {
+inline namespace CPU_CAPABILITY {
+
+// Keys worked on at once. A row of one tile is computed once; a longer one is computed again for
+// its second pass, so that no buffer grows with the row.
+inline constexpr int64_t kTileKeys = 16384;
+
+template <class X>
+class Row {
+ public:
+  using Acc = Accumulator<X>;
+  using V = Vectorized<Acc>;
+
+  Row(const Params& params, RowIndex<int64_t> index)
+      : params_(params),
+        index_(index),
+        visible_(params.band.visible(index.query, params.size[kKey])),
+        x_(params.x ? params.x.row(index) : nullptr),
+        bias_(params.bias ? params.bias.row(index) : nullptr),
+        hide_(params.hide ? params.hide.row(index) : nullptr),
+        slope_(params.alibi_slopes ? params.alibi_slopes.row<Acc>(index) : nullptr),
+        scale_(params.scale.as<Acc>()),
+        softcap_(params.softcap.as<Acc>()) {}
+
+  bool is_one_tile() const { return visible_.end - visible_.begin <= kTileKeys; }
+
+  Acc sink() const {
+    return params_.sink ? params_.sink_of<Acc>(index_.head) : hidden_score<Acc>();
+  }
+
+  // Calls step(first key, length) on each tile of the visible keys.
+  template <class Step>
+  void for_each_tile(Step step) const {
+    for (int64_t key = visible_.begin; key < visible_.end; key += kTileKeys) {
+      step(key, smaller(kTileKeys, visible_.end - key));
+    }
+  }
+
+  // The rules of core/score_rules.h, in order. Lanes past `count` are hidden.
+  WARPMAX_INLINE CappedScore<V> scores(int64_t key, int64_t count) const {
+    const V x = load<Acc>(x_ + key * sizeof(X), sizeof(X), count, X(hidden_score<Acc>()));
+    CappedScore<V> result{apply_scale(x, V(scale_)), V(1)};
+    V& score = result.score;
+    if (softcap_ != 0) {
+      result = apply_softcap(score, V(softcap_), V(params_.inverse_softcap.as<Acc>()));
+    }
+    if (bias_ != nullptr) {
+      const int64_t stride = params_.bias.strides.along[kKey];
+      const char* bias = bias_ + key * stride;
+      score = apply_bias(score, params_.bias_type == DType::kFloat32
+                                    ? load<Acc>(bias, stride, count, 0.0F)
+                                    : load<Acc>(bias, stride, count, X(0)));
+    }
+    if (slope_ != nullptr) {
+      const auto offset = static_cast<Acc>(key - params_.band.diagonal - index_.query);
+      score = apply_alibi(score, V(*slope_), V::arange(offset, Acc(1)));
+    }
+    if (hide_ != nullptr) {
+      const int64_t stride = params_.hide.strides.along[kKey];
+      const V hide = load<Acc>(hide_ + key * stride, stride, count, uint8_t{0});
+      score = Math<V>::where(hide == V(0), score, hidden_score<V>());
+    }
+    return result;
+  }
+
+  // Sets values[k] = apply(values[k], kept) for the keys from `key` on.
+  template <class Apply>
+  void drop(int64_t key, int64_t length, Acc* values, Apply apply) const {
+    const Dropout dropout = params_.dropout;
+    if (dropout.seed == nullptr) return;
+    const int64_t position = params_.position(index_) + key;
+    for (int64_t first = -(position % kDrawsPerBlock); first < length; first += kDrawsPerBlock) {
+      const Draws<kDrawsPerBlock> draws(*dropout.seed, position + first);
+      for (int k = 0; k < kDrawsPerBlock; ++k) {
+        if (first + k < 0 || first + k >= length) continue;
+        values[first + k] = apply(values[first + k], draws.keeps(k, dropout));
+      }
+    }
+  }
+
+  template <class T>
+  void zero_outside_band(T* result) const {
+    for (const auto [begin, end] : {KeyRange<int64_t>{0, visible_.begin}, {visible_.end, params_.size[kKey]}}) {
+      if (begin < end) std::memset(static_cast<void*>(result + begin), 0, (end - begin) * sizeof(T));
+    }
+  }
+
+ private:
+  const Params& params_;
+  RowIndex<int64_t> index_;
+  KeyRange<int64_t> visible_;
+  const char* x_;
+  const char* bias_;
+  const char* hide_;
+  const Acc* slope_;
+  Acc scale_;
+  Acc softcap_;
+};
+
+}  // namespace CPU_CAPABILITY
+}  // namespace warpmax::softmax::cpu_backend

@@ -1,0 +1,98 @@
+// ATen's SIMD vectors, fitted to the score rules and to rows of any type, stride and length.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include "warpmax/core/dtype.h"
+#include "warpmax/core/integers.h"
+#include "warpmax/core/math.h"
+
+namespace warpmax {
+
+template <class Acc>
+struct Math<at::vec::Vectorized<Acc>> {
+  using V = at::vec::Vectorized<Acc>;
+
+  static WARPMAX_INLINE V where(V condition, V yes, V no) { return V::blendv(no, yes, condition); }
+  static WARPMAX_INLINE V either(V a, V b) { return a | b; }
+  static WARPMAX_INLINE V abs(V x) { return x.abs(); }
+  static WARPMAX_INLINE V tanh(V x) { return x.tanh(); }
+  static WARPMAX_INLINE V product(V a, V b) { return a * b; }
+  static WARPMAX_INLINE V exp(V x) { return x.exp(); }
+  static WARPMAX_INLINE V max_or_nan(V a, V b) { return at::vec::maximum(a, b); }
+};
+
+// Named for the instruction set, like ATen's, so that each build of this header is distinct.
+inline namespace CPU_CAPABILITY {
+
+using at::vec::Vectorized;
+
+template <class Acc, class T>
+WARPMAX_INLINE Vectorized<Acc> load_whole(const T* elements) {
+  if constexpr (std::is_same_v<T, Acc>) {
+    return Vectorized<Acc>::loadu(elements);
+  } else if constexpr (sizeof(T) == 2) {
+    Vectorized<float> vector;
+    at::vec::load_to_float(elements, vector);
+    return vector;
+  } else {
+    constexpr int kLanes = Vectorized<Acc>::size();
+    Acc widened[kLanes];
+#pragma omp simd simdlen(kLanes)
+    for (int k = 0; k < kLanes; ++k) widened[k] = elements[k];
+    return Vectorized<Acc>::loadu(widened);
+  }
+}
+
+// Out of line, so that the loops over whole vectors stay small.
+template <class Acc, class T>
+[[gnu::noinline]] Vectorized<Acc> gather(const char* data, int64_t stride, int64_t count, T fill) {
+  T elements[Vectorized<Acc>::size()];
+  for (T& element : elements) element = fill;
+  for (int64_t k = 0; k < count; ++k) elements[k] = *reinterpret_cast<const T*>(data + k * stride);
+  return load_whole<Acc>(elements);
+}
+
+// `count` elements of type T, `stride` bytes apart, then `fill`.
+template <class Acc, class T>
+WARPMAX_INLINE Vectorized<Acc> load(const char* data, int64_t stride, int64_t count, T fill) {
+  if (count < Vectorized<Acc>::size() || stride != sizeof(T)) {
+    return gather<Acc>(data, stride, count, fill);
+  }
+  return load_whole<Acc>(reinterpret_cast<const T*>(data));
+}
+
+template <class T, class Acc>
+WARPMAX_INLINE void store(T* data, int64_t count, Vectorized<Acc> vector) {
+  if constexpr (std::is_same_v<T, Acc>) {
+    vector.store(data, static_cast<int>(count));
+  } else {
+    at::vec::convert_from_float<T>(vector, vector).store(data, static_cast<int>(count));
+  }
+}
+
+// Calls step(offset, count) on each vector of `length` elements. Whole vectors have a loop of their
+// own, in which `count` is a constant.
+template <class Acc, class Step>
+WARPMAX_INLINE void for_each_vector(int64_t length, Step step) {
+  constexpr int64_t kLanes = Vectorized<Acc>::size();
+  int64_t offset = 0;
+  for (; offset + kLanes <= length; offset += kLanes) {
+    step(offset, std::integral_constant<int64_t, kLanes>{});
+  }
+  if (offset < length) step(offset, length - offset);
+}
+
+template <class Acc>
+WARPMAX_INLINE Acc lane_sum(Vectorized<Acc> vector) {
+  return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return a + b; }, vector);
+}
+
+template <class Acc>
+WARPMAX_INLINE Acc lane_max(Vectorized<Acc> vector) {
+  return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return at::vec::maximum(a, b); }, vector);
+}
+
+}  // namespace CPU_CAPABILITY
+}  // namespace warpmax

@@ -1,0 +1,56 @@
+// Passing values between the blocks of a cluster through each other's shared memory. Before
+// sm_90 every cluster is one block, and nothing here is called.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "warpmax/core/portability.h"
+
+namespace warpmax::ptx {
+
+#if __CUDA_ARCH__ >= 900
+
+WARPMAX_DEVICE uint32_t cluster_blocks() { return __clusterSizeInBlocks(); }
+WARPMAX_DEVICE uint32_t cluster_rank() { return __clusterRelativeBlockRank(); }
+WARPMAX_DEVICE uint32_t cluster_index() { return __clusterIdx().x; }
+WARPMAX_DEVICE void cluster_arrive() { __cluster_barrier_arrive_relaxed(); }
+WARPMAX_DEVICE void cluster_wait() { __cluster_barrier_wait(); }
+
+// Makes a one-shot mailbox that opens once `bytes` have been sent to it.
+WARPMAX_DEVICE void expect_bytes(uint64_t* mailbox, uint32_t bytes) {
+  using namespace cuda::ptx;
+  mbarrier_init(mailbox, 1);
+  mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, mailbox, bytes);
+  fence_mbarrier_init(sem_release, scope_cluster);
+}
+
+// `slot` and `mailbox` are this block's addresses of the receiver's variables.
+template <class T>
+WARPMAX_DEVICE void send(uint32_t receiver, T* slot, T value, uint64_t* mailbox) {
+  cuda::ptx::st_async(static_cast<T*>(__cluster_map_shared_rank(slot, receiver)), value,
+                      static_cast<uint64_t*>(__cluster_map_shared_rank(mailbox, receiver)));
+}
+
+WARPMAX_DEVICE void await_bytes(uint64_t* mailbox) {
+  while (!cuda::ptx::mbarrier_try_wait_parity(mailbox, 0)) {
+  }
+}
+
+#else
+
+WARPMAX_DEVICE uint32_t cluster_blocks() { return 1; }
+WARPMAX_DEVICE uint32_t cluster_rank() { return 0; }
+WARPMAX_DEVICE uint32_t cluster_index() { return blockIdx.x; }
+WARPMAX_DEVICE void cluster_arrive() { __trap(); }
+WARPMAX_DEVICE void cluster_wait() { __trap(); }
+WARPMAX_DEVICE void expect_bytes(uint64_t*, uint32_t) { __trap(); }
+template <class T>
+WARPMAX_DEVICE void send(uint32_t, T*, T, uint64_t*) {
+  __trap();
+}
+WARPMAX_DEVICE void await_bytes(uint64_t*) { __trap(); }
+
+#endif
+
+}  // namespace warpmax::ptx

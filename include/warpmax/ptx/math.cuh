@@ -1,0 +1,29 @@
+// Floating-point instructions that CUDA C++ does not expose.
+#pragma once
+
+#include "warpmax/core/portability.h"
+
+namespace warpmax::ptx {
+
+// 2^x within 2 units in the last place; results below 2^-126 become 0.
+WARPMAX_DEVICE float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// 1 / x within 1 unit in the last place.
+WARPMAX_DEVICE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Unlike fmaxf, NaN if either side is.
+WARPMAX_DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+}  // namespace warpmax::ptx

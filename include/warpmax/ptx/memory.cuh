@@ -1,0 +1,56 @@
+// Predicated global loads. Written in C++ they become branches, and the compiler then waits for one
+// load before it issues the next.
+#pragma once
+
+#include <cstdint>
+
+#include "warpmax/core/portability.h"
+
+#ifndef LAB_LD
+#define LAB_LD ""
+#endif
+
+namespace warpmax::ptx {
+
+// If `wanted`, reads kBytes into `words`, zero-extended to a word; otherwise leaves them alone.
+template <int kBytes>
+WARPMAX_DEVICE void load_if(bool wanted, const char* address, uint32_t* words) {
+  const int flag = wanted;
+  if constexpr (kBytes == 1) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2];}"
+                 : "+r"(words[0])
+                 : "r"(flag), "l"(address));
+  } else if constexpr (kBytes == 2) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2];}"
+                 : "+r"(words[0])
+                 : "r"(flag), "l"(address));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u32 %0, [%2];}"
+                 : "+r"(words[0])
+                 : "r"(flag), "l"(address));
+  } else if constexpr (kBytes == 8) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.u32 {%0, %1}, [%3];}"
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "r"(flag), "l"(address));
+  } else {
+    static_assert(kBytes % 16 == 0);
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global" LAB_LD ".v4.u32 {%0, %1, %2, %3}, [%5];}"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "r"(flag), "l"(address));
+    if constexpr (kBytes > 16) load_if<kBytes - 16>(wanted, address + 16, words + 4);
+  }
+}
+
+// Hides where a value came from, so that the compiler computes it once and adds constants to it,
+// instead of deriving each sum from its ingredients.
+WARPMAX_DEVICE void opaque(int& value) { asm("" : "+r"(value)); }
+WARPMAX_DEVICE void opaque(int64_t& value) { asm("" : "+l"(value)); }
+
+template <class T>
+WARPMAX_DEVICE T* opaque(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+}  // namespace warpmax::ptx

@@ -1,0 +1,32 @@
+// Everything a kernel knows at compile time.
+#pragma once
+
+#include "warpmax/softmax/groups.cuh"
+
+namespace warpmax::softmax {
+
+template <class XType, class YType, Pass kPassOf, Variant kVariant, int kLanes, int kVectorsOf,
+          bool kStreams, int kRegistersOf>
+struct KernelTraits {
+  using X = XType;
+  using Y = YType;
+  using Acc = Accumulator<X>;
+  using Index = std::conditional_t<kStreams, int64_t, int>;  // of keys
+  using Group = std::conditional_t<kLanes == 0, BlockGroup<Acc, kPassOf == Pass::kForward ? 2 : 1>,
+                                   WarpGroup<Acc, kLanes>>;
+
+  static constexpr Pass kPass = kPassOf;
+  static constexpr int kWidth = vector_width(sizeof(Y));
+  static constexpr int kVectors = kVectorsOf;
+  static constexpr int kRegisters = kRegistersOf;
+
+  static constexpr bool kHide = has(kVariant, Variant::kHide);
+  static constexpr bool kBias = has(kVariant, Variant::kBias);
+  static constexpr bool kRagged = has(kVariant, Variant::kRagged);
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+
+  static_assert(kGeneral || std::is_same_v<X, Y>);
+  static_assert(kRegisters * kMaxBlockThreads <= 64 * 1024);
+};
+
+}  // namespace warpmax::softmax

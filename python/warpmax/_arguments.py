@@ -1,0 +1,76 @@
+"""Checks on Python values. Shapes, dtypes, devices and ranges are checked by the ops."""
+
+import numbers
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Window = tuple[int | None, int | None]
+Align = Literal["bottom_right", "top_left"]
+
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} got {type(value).__name__}; it takes a torch.Tensor")
+
+
+def check_optional_tensors(**values: object) -> None:
+    for name, value in values.items():
+        if value is not None:
+            check_tensor(value, name)
+
+
+def number(value: float, name: str) -> float:
+    if type(value) is float or isinstance(value, torch.SymFloat):
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymInt):
+        raise TypeError(f"{name} got {type(value).__name__}; it takes a Python number")
+    return float(value)
+
+
+def band(causal: bool, window: Window | None, align: Align) -> tuple[int | None, int | None, bool]:
+    """The ops' `left`, `right` and `top_left`. Causal is a right bound of 0."""
+    if align not in ("bottom_right", "top_left"):
+        raise ValueError(f"align got {align!r}; it takes 'bottom_right' or 'top_left'")
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal got {type(causal).__name__}; it takes True or False")
+    left = right = None
+    if window is not None:
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise TypeError(f"window got {window!r}; it takes a pair (left, right)")
+        left, right = _window_bound(window[0]), _window_bound(window[1])
+    return left, 0 if causal else right, align == "top_left"
+
+
+def _window_bound(bound: int | None) -> int | None:
+    if bound is None:
+        return None
+    if isinstance(bound, bool) or not isinstance(bound, numbers.Integral | torch.SymInt):
+        raise TypeError(f"window got the bound {bound!r}; each bound is None or an int")
+    if bound < 0:
+        raise ValueError(f"window got the bound {bound}; each bound is None or at least 0")
+    return bound
+
+
+def dimension(dim: int, x: Tensor) -> int:
+    """`dim` counted from the end, as a negative number."""
+    if isinstance(dim, bool) or not isinstance(dim, numbers.Integral):
+        raise TypeError(f"dim got {type(dim).__name__}; it takes an int")
+    rank = max(x.dim(), 1)
+    if not -rank <= dim < rank:
+        raise ValueError(
+            f"dim got {dim}; for shape {list(x.shape)} it takes {-rank} to {rank - 1}"
+        )
+    return int(dim) % rank - rank
+
+
+def check_broadcasts(tensor: Tensor, name: str, x: Tensor) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(x.shape), strict=False)
+    if tensor.dim() > x.dim() or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"{name} got shape {list(tensor.shape)}; "
+            f"it must broadcast to the scores' shape {list(x.shape)}"
+        )

@@ -1,0 +1,204 @@
+"""The public softmax functions."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _arguments, _autograd, _ops, _vmap
+from ._arguments import Align, Window
+
+_vmap.register()
+
+
+def softmax(
+    x: Tensor,
+    dim: int = -1,
+    *,
+    dtype: torch.dtype | None = None,
+    scale: float = 1.0,
+    hide: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: Align = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Softmax with its scaling, masking and dropout in one pass over memory.
+
+    The last three dimensions of `x` are heads, queries and keys. Hidden positions get exactly 0
+    and no gradient, and a row with nothing visible is all zeros. The options apply in this order.
+
+    Args:
+        x: Scores in float16, bfloat16, float32 or float64.
+        dim: Any but the last takes only `dtype`, `scale`, `hide` and `bias`.
+        dtype: The result's type.
+        scale: Multiplies `x`.
+        softcap: Bounds the scores to `softcap * tanh(score / softcap)`.
+        bias: Added to the scores; in `x`'s type or float32, broadcast, differentiable.
+        alibi_slopes: `[H]` or `[B, H]`; times the distance from the diagonal, it is subtracted.
+        hide: Bool or uint8, broadcast; True = hidden.
+        causal: Hides the keys after the diagonal.
+        window: `(left, right)` keys shown on each side of the diagonal; None = all.
+        align: Which corner the diagonal passes through when queries and keys differ in number.
+        sink: `[H]`, one more logit per head in the denominator; differentiable.
+        dropout_p: The share of results to drop, following `torch.manual_seed`.
+
+    Example:
+        >>> warpmax.softmax(torch.zeros(2, 2), scale=0.125, causal=True)
+        tensor([[1.0000, 0.0000],
+                [0.5000, 0.5000]])
+    """
+    _arguments.check_tensor(x, "x")
+    scale = _arguments.number(scale, "scale")
+    dropout_p = _arguments.number(dropout_p, "dropout_p")
+    left, right, top_left = _arguments.band(causal, window, align)
+    if softcap is not None:
+        softcap = _arguments.number(softcap, "softcap")
+    if hide is not None or bias is not None or alibi_slopes is not None or sink is not None:
+        _arguments.check_optional_tensors(hide=hide, bias=bias, alibi_slopes=alibi_slopes, sink=sink)
+        if alibi_slopes is not None and alibi_slopes.requires_grad:
+            raise ValueError(
+                "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="
+            )
+
+    if dim != -1 and (dim := _arguments.dimension(dim, x)) != -1:
+        positional = {
+            "causal": causal,
+            "window": window is not None,
+            "softcap": softcap is not None,
+            "alibi_slopes": alibi_slopes is not None,
+            "sink": sink is not None,
+            "dropout_p": dropout_p != 0,
+        }
+        for name, given in positional.items():
+            if given:
+                raise ValueError(
+                    f"{name} needs dim to be the last; another takes only scale, hide and bias"
+                )
+        hide, bias = _keys_last(hide, "hide", x, dim), _keys_last(bias, "bias", x, dim)
+        y = softmax(x.movedim(dim, -1), dtype=dtype, scale=scale, hide=hide, bias=bias)
+        return y.movedim(-1, dim).contiguous()
+
+    kernel_dtype = dtype
+    if dtype is not None and dtype != x.dtype:
+        x, bias, kernel_dtype = _for_result_type(x, bias, dtype)
+    # Drawn here and on the device, so that the op is pure and a CUDA graph draws anew at each replay.
+    seed = torch.randint(2**63 - 1, (), device=x.device) if 0 < dropout_p <= 1 else None
+    options = (hide, bias, alibi_slopes, sink, seed, scale, softcap, dropout_p, left, right, top_left)
+    y = _autograd.softmax(x, options, kernel_dtype)
+    return y if dtype is None else y.to(dtype)
+
+
+def _keys_last(tensor: Tensor | None, name: str, x: Tensor, dim: int) -> Tensor | None:
+    if tensor is None:
+        return None
+    _arguments.check_broadcasts(tensor, name, x)
+    return tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
+
+
+def _for_result_type(
+    x: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None, torch.dtype]:
+    """Inputs and a type for the kernels, such that only the last cast to `dtype` rounds."""
+    if dtype not in _arguments.FLOAT_TYPES:
+        raise TypeError(
+            f"dtype got {dtype}; it takes torch.float16, torch.bfloat16, torch.float32 or "
+            "torch.float64"
+        )
+    if dtype == torch.float64 and x.dtype in _arguments.FLOAT_TYPES:
+        widens = bias is not None and bias.dtype == x.dtype
+        return x.double(), bias.double() if bias is not None and widens else bias, dtype
+    return x, bias, torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def softmax_(
+    x: Tensor,
+    *,
+    scale: float = 1.0,
+    hide: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: Align = "bottom_right",
+) -> Tensor:
+    """`softmax` over the last dimension, written into `x`, which it returns. It has no gradient.
+
+    Example:
+        >>> warpmax.softmax_(torch.zeros(3), hide=torch.tensor([False, True, False]))
+        tensor([0.5000, 0.0000, 0.5000])
+    """
+    _arguments.check_tensor(x, "x")
+    _arguments.check_optional_tensors(hide=hide, bias=bias)
+    _refuse_gradients("softmax_", "softmax", x=x, bias=bias)
+    band = _arguments.band(causal, window, align)
+    _ops.softmax_in_place(x, hide, bias, _arguments.number(scale, "scale"), *band)
+    return x
+
+
+def softmax_backward(
+    grad: Tensor, y: Tensor, *, scale: float = 1.0, out: Tensor | None = None
+) -> Tensor:
+    """The gradient of `x`, given `y = softmax(x, scale=scale, ...)` and the gradient of `y`.
+
+    It is 0 wherever `y` is, so it needs no mask. `out=grad` works in place.
+
+    Example:
+        >>> warpmax.softmax_backward(torch.tensor([1.0, 0.0]), torch.tensor([0.5, 0.5]))
+        tensor([ 0.2500, -0.2500])
+    """
+    _arguments.check_tensor(grad, "grad")
+    _arguments.check_tensor(y, "y")
+    scale = _arguments.number(scale, "scale")
+    if out is None:
+        grad_x: Tensor = _autograd.softmax_backward(grad, y, None, _ops.Options(scale=scale))[0]
+        return grad_x
+    _arguments.check_tensor(out, "out")
+    _refuse_gradients("softmax_backward with out=", "it without out=", grad=grad, y=y, out=out)
+    _ops.softmax_backward_into(grad, y, scale, out)
+    return out
+
+
+def _refuse_gradients(caller: str, alternative: str, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and (
+            (torch.is_grad_enabled() and tensor.requires_grad)
+            or forward_ad.unpack_dual(tensor).tangent is not None
+        ):
+            raise ValueError(
+                f"{name} requires a gradient, and {caller} has none; call {alternative}, "
+                "or run under torch.no_grad()"
+            )
+
+
+def scaled_softmax(x: Tensor, scale: float) -> Tensor:
+    """Megatron's name for `softmax(x, scale=scale)`.
+
+    Example:
+        >>> warpmax.scaled_softmax(torch.zeros(2), 0.125)
+        tensor([0.5000, 0.5000])
+    """
+    return softmax(x, scale=scale)
+
+
+def scaled_masked_softmax(x: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Megatron's name for `softmax(x, hide=mask, scale=scale)`: True = hidden.
+
+    Example:
+        >>> warpmax.scaled_masked_softmax(torch.zeros(2), torch.tensor([True, False]), 0.125)
+        tensor([0., 1.])
+    """
+    return softmax(x, scale=scale, hide=mask)
+
+
+def scaled_upper_triang_masked_softmax(x: Tensor, scale: float) -> Tensor:
+    """Megatron's name for `softmax(x, causal=True, scale=scale)`.
+
+    Example:
+        >>> warpmax.scaled_upper_triang_masked_softmax(torch.zeros(2, 2), 0.125)
+        tensor([[1.0000, 0.0000],
+                [0.5000, 0.5000]])
+    """
+    return softmax(x, scale=scale, causal=True)

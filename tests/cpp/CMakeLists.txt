@@ -1,0 +1,15 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git
+                       GIT_TAG v1.15.2 GIT_SHALLOW ON SYSTEM)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(warpmax_tests core_test.cpp dropout_test.cpp softmax_plan_test.cpp)
+target_link_libraries(warpmax_tests PRIVATE warpmax_headers GTest::gtest_main)
+if(WARPMAX_WITH_CUDA)
+  target_sources(warpmax_tests PRIVATE softmax_kernel_test.cpp)
+  target_link_libraries(warpmax_tests PRIVATE warpmax_cuda)
+endif()
+add_test(NAME warpmax_tests COMMAND warpmax_tests)

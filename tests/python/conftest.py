@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from warpmax import _build_info
+
+HAS_CUDA = torch.cuda.is_available() and _build_info.WITH_CUDA
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers have the cores; idle OpenMP threads would spin on them
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU and a CUDA build")
+
+
+def pytest_report_header():
+    build = "CPU and CUDA" if _build_info.WITH_CUDA else "CPU-only"
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
+    return f"warpmax: {build} build, PyTorch {torch.__version__}, GPU: {gpu}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not HAS_CUDA:
+        pytest.skip("needs a GPU and a CUDA build")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_poisoned():
+    """Fills every `torch.empty`, ours too, with NaN, so that an unwritten result shows."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

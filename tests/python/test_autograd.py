@@ -1,0 +1,106 @@
+"""Derivatives against finite differences, and what autograd keeps."""
+
+import pytest
+import torch
+from accuracy import randn, random_mask
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+import warpmax
+
+OPTIONS = {
+    "plain": {},
+    "causal": {"causal": True, "scale": -0.7},
+    "window": {"window": (1, 1), "scale": 0.0},
+    "softcap": {"softcap": 2.0, "scale": 1.3},
+    "dropout": {"dropout_p": 0.4},
+    "all": {"softcap": 2.0, "dropout_p": 0.4, "causal": True, "scale": 0.6},
+}
+
+
+def leaf(*shape, device):
+    return randn(*shape, device=device, dtype=torch.float64, spread=1.0).requires_grad_()
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    ("bias_shape", "with_sink"), [(None, False), ((2, 1, 4), False), ((3, 4), True), ((3, 1), True)], ids=str
+)
+def test_first_and_second_derivatives(device, name, bias_shape, with_sink):
+    x = leaf(2, 3, 4, device=device)
+    bias = leaf(*bias_shape, device=device) if bias_shape else None
+    sink = leaf(2, device=device) if with_sink else None
+    hide = random_mask(2, 3, 4, device=device, share=0.2)
+    hide[0, 1] = True
+    slopes = torch.tensor([0.1, 0.4], device=device)
+
+    def function(x, bias, sink):
+        torch.manual_seed(0)
+        return warpmax.softmax(x, bias=bias, sink=sink, hide=hide, alibi_slopes=slopes, **OPTIONS[name])
+
+    assert gradcheck(function, (x, bias, sink))
+    assert gradgradcheck(function, (x, bias, sink), fast_mode=device == "cuda")
+
+
+def test_softmax_backward_is_differentiable(device):
+    y = torch.softmax(leaf(3, 5, device=device), -1).detach().requires_grad_()
+    inputs = (leaf(3, 5, device=device), y)
+    assert gradcheck(lambda grad, y: warpmax.softmax_backward(grad, y, scale=0.7), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_gradient_penalty_in_half_precision(device, dtype, softcap):
+    x, weight = randn(4, 9, device=device, dtype=torch.float16, spread=1.0), randn(4, 9, device=device)
+
+    def penalty_gradient(x, dtype):
+        y = warpmax.softmax(x.requires_grad_(), dtype=dtype, softcap=softcap, causal=True)
+        (first,) = torch.autograd.grad((y * weight).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0].double()
+
+    want = penalty_gradient(x.double(), None)
+    assert (penalty_gradient(x, dtype) - want).abs().max() < 2**-7 * want.abs().max()
+
+
+@pytest.mark.parametrize("learned", ["bias", "sink"])
+def test_only_an_option_needs_a_gradient(device, learned):
+    x = leaf(2, 3, 21, device=device)
+    options = {"bias": leaf(21, device=device), "sink": leaf(2, device=device)}
+    grad = torch.randn_like(x)
+
+    def gradient(x, **others):
+        torch.manual_seed(0)
+        y = warpmax.softmax(x, dropout_p=0.2, **{**others, learned: options[learned]})
+        return torch.autograd.grad(y, options[learned], grad)[0]
+
+    frozen = {name: value.detach() for name, value in options.items()}
+    assert torch.equal(gradient(x.detach(), **frozen), gradient(x, **options))
+
+
+def saved_by(call):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        return call(), saved
+
+
+def test_saves_only_y(device):
+    x = leaf(2, 8, 8, device=device)
+    y, saved = saved_by(lambda: warpmax.softmax(x, hide=x > 1, bias=x * 1, causal=True))
+    assert [t.data_ptr() for t in saved] == [y.data_ptr()]
+
+
+@pytest.mark.parametrize("options", [{"dropout_p": 0.1}, {"softcap": 3.0}], ids=str)
+def test_saves_x_and_row_statistics(device, options):
+    x = leaf(2, 8, 8, device=device)
+    _, saved = saved_by(lambda: warpmax.softmax(x, **options))
+    assert saved[0].data_ptr() == x.data_ptr()
+    assert all(t.numel() <= 2 * 16 for t in saved[1:])
+
+
+def test_forward_mode_raises_and_never_drops_a_tangent(device):
+    x = randn(3, 4, device=device)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        with pytest.raises(NotImplementedError, match="jvp"):
+            warpmax.softmax(dual)
+        with pytest.raises(ValueError, match="requires a gradient"):
+            warpmax.softmax_(dual)

@@ -1,0 +1,45 @@
+"""Importing, the docstrings' examples, and the CPU's other instruction sets."""
+
+import doctest
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import warpmax
+
+
+def test_import_under_another_pytorch_names_both_and_the_remedy():
+    program = "import torch; torch.__version__ = '9.9.9'; import warpmax"
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert f"built for PyTorch {torch.__version__}, but PyTorch 9.9.9 is installed" in error
+    assert "pip install" in error
+
+
+@pytest.mark.parametrize("name", warpmax.__all__)
+def test_docstring_example(name):
+    globs = {"torch": torch, "warpmax": warpmax}
+    (example,) = doctest.DocTestFinder().find(getattr(warpmax, name), globs=globs)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > 0
+    assert failed == 0
+
+
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_older_instruction_sets(capability):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("this CPU has only the baseline kernels, which the other tests run")
+    program = """
+import torch, test_parity
+for dtype in test_parity.ALL_TYPES:
+    for keys in (1, 9, 64, 197, 16392):
+        test_parity.test_lengths("cpu", dtype, keys)
+print(torch.backends.cpu.get_cpu_capability())
+"""
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability, "PYTHONPATH": path}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert output.strip().lower() == capability
