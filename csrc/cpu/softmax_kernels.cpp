@@ -14,13 +14,13 @@ void forward_row(const Params& params, RowIndex<int64_t> index) {
   alignas(V) Acc values[kTileKeys];
 
   // The maximum, and the sum of exp(score - maximum), whose terms stay in `values`.
-  Acc max = Math<Acc>::max_or_nan(initial_max<Acc>(), row.sink());
+  Acc max = Math<Acc>::max(initial_max<Acc>(), row.sink());
   double sum = params.sink ? weight_of(row.sink(), max) : 0;
   row.for_each_tile([&](int64_t key, int64_t length) {
     V maxima(max);
     for_each_vector<Acc>(length, [&](int64_t at, auto count) {
       const V score = row.scores(key + at, count).score;
-      maxima = Math<V>::max_or_nan(maxima, score);
+      maxima = Math<V>::max(maxima, score);
       score.store(values + at);
     });
     const Acc new_max = lane_max(maxima);

@@ -20,7 +20,7 @@ struct Math<at::vec::Vectorized<Acc>> {
   static WARPMAX_INLINE V tanh(V x) { return x.tanh(); }
   static WARPMAX_INLINE V product(V a, V b) { return a * b; }
   static WARPMAX_INLINE V exp(V x) { return x.exp(); }
-  static WARPMAX_INLINE V max_or_nan(V a, V b) { return at::vec::maximum(a, b); }
+  static WARPMAX_INLINE V max(V a, V b) { return at::vec::clamp_min(a, b); }
 };
 
 // Named for the instruction set, like ATen's, so that each build of this header is distinct.
@@ -91,7 +91,7 @@ WARPMAX_INLINE Acc lane_sum(Vectorized<Acc> vector) {
 
 template <class Acc>
 WARPMAX_INLINE Acc lane_max(Vectorized<Acc> vector) {
-  return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return at::vec::maximum(a, b); }, vector);
+  return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return at::vec::clamp_min(a, b); }, vector);
 }
 
 }  // namespace CPU_CAPABILITY

@@ -26,17 +26,20 @@ RowKernel streaming_kernel() {
 // Searches the variant's shapes from kEntry on.
 template <class X, class Y, Pass kPass, Variant kVariant, int kEntry = 0>
 RowKernel resident_kernel(Shape shape) {
-  constexpr Tuning kTuning = tuning(kPass, kVariant, vector_width(sizeof(Y)));
-  constexpr Shape kShape = kTuning.shapes[kEntry];
-  using Traits =
-      KernelTraits<X, Y, kPass, kVariant, kShape.lanes, kShape.vectors, false, kShape.registers>;
-  if constexpr (kShape.lanes != 0) {
-    if (shape != kShape) return resident_kernel<X, Y, kPass, kVariant, kEntry + 1>(shape);
-  }
-  if constexpr (kPass == Pass::kForward) {
-    return forward_kernel<Traits>;
+  if constexpr (kEntry == Tuning::kEntries) {
+    return nullptr;
   } else {
-    return backward_kernel<Traits>;
+    constexpr Shape kShape = tuning(kPass, kVariant, vector_width(sizeof(Y))).entry(kEntry);
+    if constexpr (kShape.vectors != 0) {
+      using Traits =
+          KernelTraits<X, Y, kPass, kVariant, kShape.lanes, kShape.vectors, false, kShape.registers>;
+      if constexpr (kPass == Pass::kForward) {
+        if (shape == kShape) return forward_kernel<Traits>;
+      } else {
+        if (shape == kShape) return backward_kernel<Traits>;
+      }
+    }
+    return resident_kernel<X, Y, kPass, kVariant, kEntry + 1>(shape);
   }
 }
 
@@ -58,7 +61,6 @@ RowKernel find_kernel(const Plan& plan) {
 
 inline cudaError_t launch_kernel(RowKernel kernel, const KernelArgs& args, const Plan& plan,
                                  cudaStream_t stream) {
-  constexpr int kPortableClusterBlocks = 8;
   if (plan.cluster_blocks > kPortableClusterBlocks) {
     const cudaError_t status =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);

@@ -3,6 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "direct_call.h"
+#include "raw.h"
 
 namespace warpmax::ops {
 namespace {
@@ -24,4 +25,5 @@ std::tuple<Tensor, Tensor> direct_softmax(const Tensor& x, const OptionalTensor&
 
 PYBIND11_MODULE(_C, module) {
   module.def("softmax", torch::wrap_pybind_function_no_gil(warpmax::ops::direct_softmax));
+  warpmax::ops::bind_raw(module);
 }

@@ -1,5 +1,7 @@
 """Fused scaled, masked and causal softmax for PyTorch."""
 
+from . import megatron as megatron
+from . import raw as raw
 from ._softmax import (
     scaled_masked_softmax,
     scaled_softmax,

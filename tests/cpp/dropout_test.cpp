@@ -10,16 +10,16 @@ namespace {
 
 using Words = std::array<uint32_t, 4>;
 
-// The known answers that Random123, the authors' library, publishes for Philox4x32-10.
+// The known answers that Random123, the authors' library, publishes for Philox4x32-7.
 TEST(Philox, MatchesPublishedVectors) {
   EXPECT_EQ(std::to_array(philox({{0, 0, 0, 0}}, 0, 0).word),
-            (Words{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8}));
+            (Words{0x5f6fb709, 0x0d893f64, 0x4f121f81, 0x4f730a48}));
   EXPECT_EQ(std::to_array(philox({{~0U, ~0U, ~0U, ~0U}}, ~0U, ~0U).word),
-            (Words{0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd}));
+            (Words{0x5207ddc2, 0x45165e59, 0x4d8ee751, 0x8c52f662}));
   EXPECT_EQ(
       std::to_array(
           philox({{0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}}, 0xa4093822, 0x299f31d0).word),
-      (Words{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1}));
+      (Words{0x4dfccaba, 0x190a87f0, 0xc47362ba, 0xb6b5242a}));
 }
 
 constexpr uint64_t kSeed = 0x123456789ABCDEF;

@@ -44,6 +44,7 @@ struct Case {
   int64_t keys;
   bool from_x;  // with dropout and a sink
   cuda_backend::Limits limits = {};
+  int64_t left_bound = keys - 2;
 
   bool general() const { return variant == Variant::kGeneral; }
   bool hides() const { return has(variant, Variant::kHide); }
@@ -53,7 +54,7 @@ struct Case {
   double slope() const { return general() ? 0x1p-17 : 0; }
   double sink() const { return from_x ? 0.5 : -INFINITY; }
   Dropout dropout(const uint64_t* seed) const { return Dropout::make(seed, from_x ? 0.25 : 0); }
-  Band band() const { return Band::make(kQueries, keys, keys - 2, 0, false); }
+  Band band() const { return Band::make(kQueries, keys, left_bound, 0, false); }
 };
 
 // `hide` and the bias are shared by the heads. All values are exact in every type.
@@ -225,10 +226,12 @@ class SoftmaxKernels : public ::testing::Test {
 
   // Runs rows that fill the shape exactly, and for blocks also a cluster of them.
   void check_shape(Pass pass, Variant variant, Shape shape, int block_threads) {
-    const int64_t keys = int64_t{shape.lanes != 0 ? shape.lanes : block_threads} * shape.vectors * kWidth;
-    const int64_t edges = has(variant, Variant::kRagged) ? kWidth - 1 : 0;
-    check({variant, keys + edges, pass == Pass::kBackwardFromX});
-    if (shape.lanes == 0) check({variant, keys * 5 / 4 + edges, pass == Pass::kBackwardFromX});
+    const auto run_threads = [&](int64_t threads) {
+      const int64_t edges = has(variant, Variant::kRagged) ? kWidth - 1 : 0;
+      check({variant, threads * shape.vectors * kWidth + edges, pass == Pass::kBackwardFromX});
+    };
+    run_threads(shape.lanes != 0 ? shape.lanes : 2 * kWarpSize);
+    if (shape.lanes == 0) run_threads(block_threads + 2 * kWarpSize);
     EXPECT_TRUE(reached_.contains(name_of(pass, variant, shape)));
   }
 
@@ -249,7 +252,8 @@ TYPED_TEST(SoftmaxKernels, EveryResidentKernel) {
       const auto variant = static_cast<Variant>(number);
       if (!is_compiled(variant, pass, std::is_same_v<X, typename TestFixture::Y>)) continue;
       const Tuning tuned = tuning(pass, variant, this->kWidth);
-      for (const Shape& shape : tuned.shapes) {
+      for (int entry = 0; entry < Tuning::kEntries; ++entry) {
+        const Shape shape = tuned.entry(entry);
         if (shape.vectors != 0) this->check_shape(pass, variant, shape, tuned.block_threads);
       }
     }
@@ -268,6 +272,14 @@ TYPED_TEST(SoftmaxKernels, StreamsWithoutClusters) {
 TYPED_TEST(SoftmaxKernels, StreamsAcrossAClusterAndTakesVectorsInTheBiasGradient) {
   for (const bool from_x : {false, true}) {
     this->check({Variant::kGeneral, 72000, from_x, {.cluster_blocks = 2}});
+  }
+}
+
+TYPED_TEST(SoftmaxKernels, LetsHiddenWarpsAndBlocksLeave) {
+  for (const Variant variant : {Variant::kRagged, Variant::kGeneral}) {
+    for (const int64_t keys : {4001, 30001}) {
+      for (const bool from_x : {false, true}) this->check({variant, keys, from_x, {}, 700});
+    }
   }
 }
 

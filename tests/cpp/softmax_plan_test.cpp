@@ -29,8 +29,7 @@ void expect_sound(const Plan& plan, int64_t vectors, int max_cluster) {
   EXPECT_GT(plan.block_threads, 0);
   EXPECT_LE(plan.block_threads, kMaxBlockThreads);
   EXPECT_LE(plan.cluster_blocks, max_cluster);
-  const int threads = plan.shape.lanes != 0 ? plan.shape.lanes : plan.block_threads * plan.cluster_blocks;
-  EXPECT_TRUE(plan.shape.streams || int64_t{threads} * plan.shape.vectors >= vectors);
+  EXPECT_TRUE(plan.shape.streams || plan.capacity() >= vectors);
 }
 
 TEST(Plan, HoldsOrStreamsEveryRowWithinTheDevicesLimits) {

@@ -4,6 +4,7 @@ import doctest
 import os
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -19,10 +20,10 @@ def test_import_under_another_pytorch_names_both_and_the_remedy():
     assert "pip install" in error
 
 
-@pytest.mark.parametrize("name", warpmax.__all__)
+@pytest.mark.parametrize("name", [*warpmax.__all__, "raw", "megatron.FusedScaleMaskSoftmax"])
 def test_docstring_example(name):
-    globs = {"torch": torch, "warpmax": warpmax}
-    (example,) = doctest.DocTestFinder().find(getattr(warpmax, name), globs=globs)
+    globs = {"torch": torch, "warpmax": warpmax, **vars(warpmax.megatron)}
+    (example,) = doctest.DocTestFinder(recurse=False).find(attrgetter(name)(warpmax), globs=globs)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > 0
     assert failed == 0

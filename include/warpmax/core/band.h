@@ -29,6 +29,7 @@ struct Band {
   int64_t diagonal = 0;
   int64_t begin = 0;
   int64_t end = 0;
+  bool bounded = true;  // false: it hides nothing
 
   // `left` and `right` are the window's bounds, or kUnbounded. Causal is `right == 0`.
   static constexpr Band make(int64_t queries, int64_t keys, int64_t left, int64_t right,
@@ -36,7 +37,8 @@ struct Band {
     const int64_t diagonal = top_left ? 0 : keys - queries;
     const int64_t everything = queries + keys;
     const Band band{diagonal, diagonal - smaller(left, everything),
-                    diagonal + smaller(right, everything) + 1};
+                    diagonal + smaller(right, everything) + 1,
+                    left != kUnbounded || right != kUnbounded};
     return band.for_queries(0, queries, keys);
   }
 
@@ -44,7 +46,7 @@ struct Band {
   // fit any index type that holds count + keys.
   constexpr Band for_queries(int64_t first, int64_t count, int64_t keys) const {
     return {diagonal + first, clamped(begin + first, -count, keys),
-            clamped(end + first, -count, keys)};
+            clamped(end + first, -count, keys), bounded};
   }
 
   // An empty range is always [0, 0) or [keys, keys), which overlaps nothing inside the row.

@@ -19,6 +19,7 @@ struct Math {
   static WARPMAX_INLINE V where(bool condition, V yes, V no) { return condition ? yes : no; }
   static WARPMAX_INLINE bool either(bool a, bool b) { return a || b; }
   static WARPMAX_INLINE V abs(V x) { return std::fabs(x); }
+  static WARPMAX_INLINE V max(V a, V b) { return std::fmax(a, b); }
   static WARPMAX_INLINE V tanh(V x) { return std::tanh(x); }
   static WARPMAX_INLINE V lowest() { return static_cast<V>(kSingle ? -FLT_MAX : -DBL_MAX); }
 
@@ -50,13 +51,6 @@ struct Math {
 #else
     return 1 / x;
 #endif
-  }
-
-  static WARPMAX_INLINE V max_or_nan(V a, V b) {
-#ifdef __CUDA_ARCH__
-    if constexpr (kSingle) return ptx::max_or_nan(a, b);
-#endif
-    return (a > b || std::isnan(a)) ? a : b;
   }
 };
 

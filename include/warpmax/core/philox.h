@@ -1,4 +1,5 @@
-// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, "Parallel Random Numbers: As Easy as 1, 2, 3").
+// Philox4x32-7 (Salmon, Moraes, Dror and Shaw, "Parallel Random Numbers: As Easy as 1, 2, 3").
+// Seven rounds are the fewest that pass BigCrush; ten would make dropout bound by arithmetic.
 // ATen's and cuRAND's versions are stateful, and neither is both constexpr and torch-free.
 #pragma once
 
@@ -14,7 +15,7 @@ struct PhiloxBlock {
 
 WARPMAX_INLINE constexpr PhiloxBlock philox(PhiloxBlock counter, uint32_t key0, uint32_t key1) {
   WARPMAX_UNROLL
-  for (int round = 0; round < 10; ++round) {
+  for (int round = 0; round < 7; ++round) {
     constexpr uint32_t kFirst = 0xD2511F53;
     constexpr uint32_t kSecond = 0xCD9E8D57;
     const uint32_t* word = counter.word;

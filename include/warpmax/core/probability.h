@@ -26,6 +26,22 @@ WARPMAX_INLINE V weight_of(V score, V max) {
   return Math<V>::exp(score - max);
 }
 
+// The sum of weight_of(score, max) over some scores. It is NaN if one of them is NaN or +inf.
+template <class Acc>
+struct WeightSum {
+  Acc max = initial_max<Acc>();
+  Acc sum = 0;
+
+  WARPMAX_INLINE Acc sum_relative_to(Acc larger_max) const {
+    return sum * weight_of(max, larger_max);
+  }
+
+  WARPMAX_INLINE WeightSum with_score(Acc score) const {
+    const Acc new_max = Math<Acc>::max(max, score);
+    return {new_max, sum_relative_to(new_max) + weight_of(score, new_max)};
+  }
+};
+
 // 0 for a row with nothing visible, whose probabilities are then all 0.
 template <class Acc>
 WARPMAX_INLINE Acc inverse_of_sum(Acc sum) {

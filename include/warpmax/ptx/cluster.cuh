@@ -4,10 +4,21 @@
 
 #include <cstdint>
 #include <cuda/ptx>
+#include <cuda/std/bit>
 
 #include "warpmax/core/portability.h"
 
 namespace warpmax::ptx {
+
+// A T in shared memory, as the words that it is sent in.
+template <class T>
+struct alignas(sizeof(T)) Message {
+  static constexpr int kWords = sizeof(T) / 4;
+  uint32_t word[kWords];
+
+  WARPMAX_DEVICE void set(T value) { *this = cuda::std::bit_cast<Message>(value); }
+  WARPMAX_DEVICE T get() const { return cuda::std::bit_cast<T>(*this); }
+};
 
 #if __CUDA_ARCH__ >= 900
 
@@ -27,9 +38,15 @@ WARPMAX_DEVICE void expect_bytes(uint64_t* mailbox, uint32_t bytes) {
 
 // `slot` and `mailbox` are this block's addresses of the receiver's variables.
 template <class T>
-WARPMAX_DEVICE void send(uint32_t receiver, T* slot, T value, uint64_t* mailbox) {
-  cuda::ptx::st_async(static_cast<T*>(__cluster_map_shared_rank(slot, receiver)), value,
-                      static_cast<uint64_t*>(__cluster_map_shared_rank(mailbox, receiver)));
+WARPMAX_DEVICE void send(uint32_t receiver, Message<T>* slot, T value, uint64_t* mailbox) {
+  auto* words = static_cast<uint32_t*>(__cluster_map_shared_rank(slot, receiver));
+  mailbox = static_cast<uint64_t*>(__cluster_map_shared_rank(mailbox, receiver));
+  const auto message = cuda::std::bit_cast<Message<T>>(value);
+  if constexpr (Message<T>::kWords == 1) {
+    cuda::ptx::st_async(words, message.word[0], mailbox);
+  } else {
+    cuda::ptx::st_async(words, message.word, mailbox);
+  }
 }
 
 WARPMAX_DEVICE void await_bytes(uint64_t* mailbox) {
@@ -46,7 +63,7 @@ WARPMAX_DEVICE void cluster_arrive() { __trap(); }
 WARPMAX_DEVICE void cluster_wait() { __trap(); }
 WARPMAX_DEVICE void expect_bytes(uint64_t*, uint32_t) { __trap(); }
 template <class T>
-WARPMAX_DEVICE void send(uint32_t, T*, T, uint64_t*) {
+WARPMAX_DEVICE void send(uint32_t, Message<T>*, T, uint64_t*) {
   __trap();
 }
 WARPMAX_DEVICE void await_bytes(uint64_t*) { __trap(); }

@@ -19,11 +19,4 @@ WARPMAX_DEVICE float reciprocal(float x) {
   return result;
 }
 
-// Unlike fmaxf, NaN if either side is.
-WARPMAX_DEVICE float max_or_nan(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
-
 }  // namespace warpmax::ptx

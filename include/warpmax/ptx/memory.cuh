@@ -6,10 +6,6 @@
 
 #include "warpmax/core/portability.h"
 
-#ifndef LAB_LD
-#define LAB_LD ""
-#endif
-
 namespace warpmax::ptx {
 
 // If `wanted`, reads kBytes into `words`, zero-extended to a word; otherwise leaves them alone.
@@ -34,7 +30,7 @@ WARPMAX_DEVICE void load_if(bool wanted, const char* address, uint32_t* words) {
                  : "r"(flag), "l"(address));
   } else {
     static_assert(kBytes % 16 == 0);
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global" LAB_LD ".v4.u32 {%0, %1, %2, %3}, [%5];}"
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%5];}"
                  : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                  : "r"(flag), "l"(address));
     if constexpr (kBytes > 16) load_if<kBytes - 16>(wanted, address + 16, words + 4);
@@ -45,6 +41,9 @@ WARPMAX_DEVICE void load_if(bool wanted, const char* address, uint32_t* words) {
 // instead of deriving each sum from its ingredients.
 WARPMAX_DEVICE void opaque(int& value) { asm("" : "+r"(value)); }
 WARPMAX_DEVICE void opaque(int64_t& value) { asm("" : "+l"(value)); }
+
+// 0 in a one-dimensional grid. Adding it hides a value from ptxas too, for one instruction.
+WARPMAX_DEVICE uint32_t unknown_zero() { return blockIdx.y; }
 
 template <class T>
 WARPMAX_DEVICE T* opaque(T* global) {

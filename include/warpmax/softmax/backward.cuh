@@ -15,7 +15,9 @@ WARPMAX_DEVICE auto partial_dot(Fragment<Traits, GradientTerms>& fragment, const
   fragment.for_each([&](auto& part, auto span) {
     Acc probability[span.kKeys], grad[span.kKeys];
     part.terms(row, span, probability, grad);
-    for_each_key(grad, [&](int k) { dot += weighted(probability[k], grad[k]); });
+    for_each_key(grad, [&](int k) {
+      if (probability[k] != 0) dot = fma(probability[k], grad[k], dot);  // as weighted()
+    });
     if constexpr (Traits::kPass == Pass::kBackwardFromX) part.chain_through_softcap(row);
   });
   return dot;
@@ -49,9 +51,10 @@ __global__ __maxnreg__(Traits::kRegisters) void backward_kernel(
     const __grid_constant__ KernelArgs args) {
   typename Traits::Group group;
   const Row<Traits> row(args, args.order.row(group.slot()));
-  Fragment<Traits, GradientTerms> fragment(row, group);
+  if (leave_if_hidden(row, group)) return;
 
-  const auto dot = group.sum(partial_dot(fragment, row));
+  Fragment<Traits, GradientTerms> fragment(row, {row, group});
+  const auto dot = group.total(lane_sum<group.kLanes>(partial_dot(fragment, row)));
   write_row_gradients(row, group.rank(), dot);
   if (row.has_result()) write_grad_x(fragment, row, dot);
 }
@@ -60,21 +63,20 @@ template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void streaming_backward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
-  using Tile = Fragment<Traits, GradientTerms>;
   typename Traits::Group group;
   const Row<Traits> row(args, args.order.row(group.slot()));
 
   double own_dot = 0;
-  for (int64_t offset = 0; offset < row.keys; offset += Tile::tile_keys(group)) {
-    Tile tile(row, group, offset);
+  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+    Fragment<Traits, GradientTerms> tile(row, {row, group, offset});
     own_dot += partial_dot(tile, row);
   }
-  const Acc dot = group.sum(static_cast<Acc>(own_dot));
+  const Acc dot = group.total(lane_sum<group.kLanes>(static_cast<Acc>(own_dot)));
   write_row_gradients(row, group.rank(), dot);
   if (!row.has_result()) return;
 
-  for (int64_t offset = 0; offset < row.keys; offset += Tile::tile_keys(group)) {
-    Tile tile(row, group, offset);
+  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+    Fragment<Traits, GradientTerms> tile(row, {row, group, offset});
     partial_dot(tile, row);
     write_grad_x(tile, row, dot);
   }

@@ -2,20 +2,10 @@
 #pragma once
 
 #include "warpmax/softmax/bias_grad_params.h"
+#include "warpmax/softmax/fragment.cuh"
 #include "warpmax/softmax/gradient_terms.cuh"
 
 namespace warpmax::softmax {
-
-template <class Traits, class Span>
-struct OnePart {
-  Span span;
-  GradientTerms<Traits, Span> part;
-
-  template <class Step>
-  WARPMAX_DEVICE void for_each(Step step) {
-    step(part, span);
-  }
-};
 
 // kKeys divides the row length: it is the vector width, or 1.
 template <class Traits, int kKeys>
@@ -34,13 +24,12 @@ __global__ __maxnreg__(Traits::kRegisters) void bias_grad_kernel(
   for (; !task.done(); task.advance()) {
     const Row<Traits, int64_t> row(args, task.row());
     if (!row.visible.overlaps(key, kKeys)) continue;
-    OnePart<Traits, KeySpan> one;
-    one.span = {key, 0, {}, {row.visible.begin - key, row.visible.end - key}};
-    one.part.load(row, one.span);
+    const KeySpan span{key, 0, {}, {row.visible.begin - key, row.visible.end - key}};
+    OnePart<Traits, GradientTerms, KeySpan> one(row, span);
     const Acc dot = *args.params.row_dot.row<Acc>(row.index);
     prepare_terms(row, one);
     Acc probability[kKeys], grad[kKeys];
-    one.part.terms(row, one.span, probability, grad);
+    one.part.terms(row, span, probability, grad);
     for_each_key(sum, [&](int k) { sum[k] += score_gradient(probability[k], grad[k], dot); });
   }
   Acc* sums = reinterpret_cast<Acc*>(task.sums()) + key;

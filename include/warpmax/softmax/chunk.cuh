@@ -125,10 +125,26 @@ class Chunk<Widest, Span, kFill, true> {
     for_each_key(values, [&](int k) { values[k] = detail::element<T>(words, k); });
   }
 
+  // Zeroes the keys whose bit is clear.
+  template <class Source>
+  WARPMAX_DEVICE void keep_only(const Source& source, const Span& span, uint32_t keys) {
+    if constexpr (sizeof(Widest) == 2) {
+      if (source.uses(Access::kShifted)) keys <<= source.template misalignment<Widest>(span) / 2;
+      for_each_key(word_, [&](int w) {
+        if ((keys >> (2 * w) & 1) == 0) word_[w] &= 0xFFFF0000;
+        if ((keys >> (2 * w) & 2) == 0) word_[w] &= 0x0000FFFF;
+      });
+      if ((keys >> N & 1) == 0) last_pair_ = 0;
+    } else {
+      for_each_key(word_, [&](int w) {
+        if ((keys >> (w * 4 / sizeof(Widest)) & 1) == 0) word_[w] = 0;
+      });
+    }
+  }
+
   // Makes the next unpack() start from the packed words, so that its last results need no registers.
-  // Grids are one-dimensional, so this adds 0, but ptxas cannot know that.
   WARPMAX_DEVICE void forget_unpacked() {
-    if (sizeof(Widest) < 4) for_each_key(word_, [&](int w) { word_[w] += blockIdx.y; });
+    if (sizeof(Widest) < 4) for_each_key(word_, [&](int w) { word_[w] += ptx::unknown_zero(); });
   }
 
  private:
@@ -172,7 +188,6 @@ class Chunk<Widest, Span, kFill, false> {
     for_each_key(values, [&](int k) { values[k] = detail::element<T>(word_[k], 0); });
   }
 
-  WARPMAX_DEVICE void forget_unpacked() {}
 
  private:
   uint32_t word_[N][sizeof(Widest) == 8 ? 2 : 1];
@@ -196,9 +211,6 @@ WARPMAX_DEVICE void store(T* row, const Span& span, const Acc (&values)[N]) {
         reinterpret_cast<T*>(&words)[k] = values[k];
       }
     }
-#ifdef LAB_ST
-    if constexpr (sizeof(Words) == 16) { if (span.offset < span.inside.end) LAB_ST(reinterpret_cast<uint4*>(address), reinterpret_cast<uint4&>(words)); } else
-#endif
     if (span.offset < span.inside.end) *reinterpret_cast<Words*>(address) = words;
   } else {
     for_each_key(values, [&](int k) {

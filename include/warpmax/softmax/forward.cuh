@@ -6,20 +6,12 @@
 
 namespace warpmax::softmax {
 
-// Computes a fragment's scores and returns the largest of them and `max`.
 template <class Traits, class Acc>
-WARPMAX_DEVICE Acc compute_scores(Fragment<Traits, Scores>& fragment, const Row<Traits>& row,
-                                  Acc max) {
-  fragment.for_each([&](auto& scores, auto span) {
-    scores.compute(row, span);
-    for_each_key(scores.value, [&](int k) { max = Math<Acc>::max_or_nan(max, scores.value[k]); });
+WARPMAX_DEVICE Acc largest_score(Fragment<Traits, Scores>& fragment, Acc max) {
+  fragment.for_each([&](auto& scores, auto) {
+    for_each_key(scores.value, [&](int k) { max = fmax(max, scores.value[k]); });
   });
   return max;
-}
-
-template <class Traits, class Acc>
-WARPMAX_DEVICE Acc with_sink(const Row<Traits>& row, Acc max) {
-  return row.has_sink() ? Math<Acc>::max_or_nan(max, row.sink()) : max;
 }
 
 // Replaces the scores by exp(score - max) and returns their sum.
@@ -27,19 +19,16 @@ template <class Traits, class Acc>
 WARPMAX_DEVICE Acc exponentiate(Fragment<Traits, Scores>& fragment, Acc max) {
   Acc sum = 0;
   fragment.for_each([&](auto& scores, auto) {
-    for_each_key(scores.value, [&](int k) {
-      scores.value[k] = weight_of(scores.value[k], max);
-      sum += scores.value[k];
-    });
+    for_each_key(scores.value, [&](int k) { sum += scores.value[k] = weight_of(scores.value[k], max); });
   });
   return sum;
 }
 
-// Adds the sink to a row's sum and saves the statistics if they are wanted.
+// Adds the sink to a row's weights and saves the statistics if they are wanted.
 template <class Traits, class Acc>
-WARPMAX_DEVICE RowStats<Acc> finish_stats(const Row<Traits>& row, int rank, Acc max, Acc sum) {
-  if (row.has_sink()) sum += weight_of(row.sink(), max);
-  const RowStats<Acc> stats{max, inverse_of_sum(sum)};
+WARPMAX_DEVICE RowStats<Acc> finish_stats(const Row<Traits>& row, int rank, WeightSum<Acc> weights) {
+  if (row.has_sink()) weights = weights.with_score(row.sink());
+  const RowStats<Acc> stats{weights.max, inverse_of_sum(weights.sum)};
   if (row.params.stats && rank == 0 && !row.idle()) {
     *row.params.stats.template row<RowStats<Acc>>(row.index) = stats;
   }
@@ -70,58 +59,69 @@ WARPMAX_DEVICE void write_probabilities(Fragment<Traits, Scores>& fragment, cons
   });
 }
 
+// A visible NaN or +inf makes the row's visible keys NaN, and leaves the hidden ones 0. Weights do
+// not tell them apart, so the scores are computed again, a vector at a time.
+template <class Traits>
+WARPMAX_DEVICE void write_nan_row(const KernelArgs& args, const typename Traits::Group& group) {
+  // Derived anew, so that ordinary rows keep no registers for this.
+  const Row<Traits> row(args, args.order.row(group.slot() + ptx::unknown_zero()));
+  const Share<Traits> share(row, group);
+  const auto write = [&](auto span) {
+    OnePart<Traits, Scores, decltype(span)> one(row, span);
+    compute_scores(row, one);
+    auto& value = one.part.value;
+    for_each_key(value, [&](int k) { value[k] = is_hidden(value[k]) ? 0 : NAN; });
+    store(row.result, span, value);
+  };
+#pragma unroll 1
+  for (int v = 0; v < Traits::kVectors; ++v) write(share.vector(v));
+  if constexpr (Traits::kRagged) write(share.edge());
+}
+
 template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void forward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
   typename Traits::Group group;
   const Row<Traits> row(args, args.order.row(group.slot()));
-  Fragment<Traits, Scores> fragment(row, group);
+  if (leave_if_hidden(row, group)) return;
 
-  const Acc max = with_sink(row, group.max(compute_scores(fragment, row, initial_max<Acc>())));
+  // Each warp works relative to its own maximum, so the row needs only one exchange.
+  Fragment<Traits, Scores> fragment(row, {row, group});
+  compute_scores(row, fragment);
+  const Acc max = lane_max<group.kLanes>(largest_score(fragment, initial_max<Acc>()));
+  const Acc sum = lane_sum<group.kLanes>(exponentiate(fragment, max));
+  const RowStats<Acc> stats = finish_stats(row, group.rank(), group.total({max, sum}));
 
-  // A visible NaN or +inf makes the visible keys NaN. The hidden ones must stay 0, which they
-  // would not through a multiplication by 1 / NaN.
-  const bool poisoned = !(max < INFINITY);
-  Acc sum = NAN;
-  if (poisoned) {
-    fragment.for_each([&](auto& scores, auto) {
-      for_each_key(scores.value, [&](int k) { scores.value[k] = is_hidden(scores.value[k]) ? 0 : NAN; });
-    });
-  } else {
-    sum = exponentiate(fragment, max);
-  }
-
-  const RowStats<Acc> stats = finish_stats(row, group.rank(), max, group.sum(sum));
-  write_probabilities(fragment, row, poisoned ? Acc(1) : stats.inverse_sum);
+  if (__builtin_expect(isnan(stats.inverse_sum), false)) return write_nan_row<Traits>(args, group);
+  write_probabilities(fragment, row, weight_of(max, stats.max) * stats.inverse_sum);
 }
 
 template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void streaming_forward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
-  using Tile = Fragment<Traits, Scores>;
   typename Traits::Group group;
   const Row<Traits> row(args, args.order.row(group.slot()));
 
   // Each thread keeps a running maximum, and a sum relative to it.
-  Acc own_max = initial_max<Acc>();
-  double own_sum = 0;
-  for (int64_t offset = 0; offset < row.keys; offset += Tile::tile_keys(group)) {
-    Tile tile(row, group, offset);
-    const Acc max = compute_scores(tile, row, own_max);
-    if (max != own_max) own_sum *= weight_of(own_max, max);
-    own_sum += exponentiate(tile, max);
-    own_max = max;
+  Acc max = initial_max<Acc>();
+  double sum = 0;
+  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+    Fragment<Traits, Scores> tile(row, {row, group, offset});
+    compute_scores(row, tile);
+    const Acc new_max = largest_score(tile, max);
+    if (new_max != max) sum *= weight_of(max, new_max);
+    sum += exponentiate(tile, new_max);
+    max = new_max;
   }
-  const Acc max = with_sink(row, group.max(own_max));
-  const Acc sum = group.sum(static_cast<Acc>(own_sum) * weight_of(own_max, max));
-  const RowStats<Acc> stats = finish_stats(row, group.rank(), max, sum);
+  const auto of_warp = lane_sum<group.kLanes>(WeightSum<Acc>{max, static_cast<Acc>(sum)});
+  const RowStats<Acc> stats = finish_stats(row, group.rank(), group.total(of_warp));
 
-  for (int64_t offset = 0; offset < row.keys; offset += Tile::tile_keys(group)) {
-    Tile tile(row, group, offset);
-    tile.for_each([&](auto& scores, auto span) {
-      scores.compute(row, span);
+  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+    Fragment<Traits, Scores> tile(row, {row, group, offset});
+    compute_scores(row, tile);
+    tile.for_each([&](auto& scores, auto) {
       for_each_key(scores.value,
                    [&](int k) { scores.value[k] = probability_of(scores.value[k], stats); });
     });

@@ -20,35 +20,44 @@ class SavedTerms {
   }
 
   template <class Row>
-  WARPMAX_DEVICE void terms(const Row& row, const Span& span, Acc (&probability)[N], Acc (&grad)[N]) {
+  WARPMAX_DEVICE void terms(const Row& row, const Span& span, Acc (&probability)[N],
+                            Acc (&grad)[N]) {
     y_.unpack(row.y, span, probability);
     grad_.unpack(row.grad_y, span, grad);
-    span.replace_outside_band(probability, Acc(0));
-    y_.forget_unpacked();
-    grad_.forget_unpacked();
+    if constexpr (Span::kWhole) {
+      y_.forget_unpacked();
+      grad_.forget_unpacked();
+    }
+  }
+
+  template <class Row>
+  WARPMAX_DEVICE void zero_outside_band(const Row& row, const Span& span) {
+    if constexpr (Span::kWhole) {
+      if (span.is_cut_by_band()) y_.keep_only(row.y, span, span.shown_keys());
+    }
   }
 
  private:
   Chunk<typename Traits::Y, Span> y_, grad_;
 };
 
+// `value` holds the scores, then the probabilities.
 template <class Traits, class Span>
-class RecomputedTerms {
+class RecomputedTerms : public Scores<Traits, Span> {
   using Acc = typename Traits::Acc;
   static constexpr int N = Span::kKeys;
 
  public:
+  using Scores<Traits, Span>::value;
+
   template <class Row>
   WARPMAX_DEVICE void load(const Row& row, const Span& span) {
-    scores_.load(row, span);
+    Scores<Traits, Span>::load(row, span);
     packed_grad_.load(row.grad_y, span);
   }
 
   template <class Row>
-  WARPMAX_DEVICE void recompute(const Row& row, const Span& span) {
-    Acc(&value)[N] = scores_.value;
-    scores_.compute(row, span);
-    for_each_key(value, [&](int k) { value[k] = probability_of(value[k], row.stats); });
+  WARPMAX_DEVICE void unpack_grad(const Row& row, const Span& span) {
     packed_grad_.unpack(row.grad_y, span, grad_);
   }
 
@@ -64,7 +73,7 @@ class RecomputedTerms {
   template <class Row>
   WARPMAX_DEVICE void terms(const Row&, const Span&, Acc (&probability)[N], Acc (&grad)[N]) {
     for_each_key(grad, [&](int k) {
-      probability[k] = scores_.value[k];
+      probability[k] = value[k];
       grad[k] = grad_[k];
     });
   }
@@ -73,12 +82,10 @@ class RecomputedTerms {
   template <class Row>
   WARPMAX_DEVICE void chain_through_softcap(const Row& row) {
     if (!row.has_softcap()) return;
-    Acc(&value)[N] = scores_.value;
-    for_each_key(value, [&](int k) { value[k] = weighted(value[k], scores_.cap_derivative[k]); });
+    for_each_key(value, [&](int k) { value[k] = weighted(value[k], this->cap_derivative[k]); });
   }
 
  private:
-  Scores<Traits, Span> scores_;
   Chunk<typename Traits::Y, Span> packed_grad_;
   Acc grad_[N];
 };
@@ -87,11 +94,27 @@ template <class Traits, class Span>
 using GradientTerms = std::conditional_t<Traits::kPass == Pass::kBackwardFromY,
                                          SavedTerms<Traits, Span>, RecomputedTerms<Traits, Span>>;
 
-// `parts` has a for_each() over parts and their spans.
+// `parts` has a for_each() over GradientTerms and their spans.
 template <class Traits, class RowNumber, class Parts>
 WARPMAX_DEVICE void prepare_terms(const Row<Traits, RowNumber>& row, Parts& parts) {
-  if constexpr (Traits::kPass == Pass::kBackwardFromX) {
-    parts.for_each([&](auto& part, auto span) { part.recompute(row, span); });
+  if constexpr (Traits::kPass == Pass::kBackwardFromY) {
+    if (!row.params.band.bounded) return;
+    parts.for_each([&](auto& part, auto span) { part.zero_outside_band(row, span); });
+  } else {
+    compute_scores(row, parts);
+    const auto transform = [&](auto function) {
+      parts.for_each([&](auto& part, auto) {
+        for_each_key(part.value, [&](int k) { part.value[k] = function(part.value[k]); });
+      });
+    };
+    // Only in a NaN row does probability_of() need its test for hidden keys.
+    const auto stats = row.stats;
+    if (__builtin_expect(isnan(stats.inverse_sum), false)) {
+      transform([&](auto score) { return probability_of(score, {0, stats.inverse_sum}); });
+    } else {
+      transform([&](auto score) { return weight_of(score, stats.max) * stats.inverse_sum; });
+    }
+    parts.for_each([&](auto& part, auto span) { part.unpack_grad(row, span); });
     if (!row.has_dropout()) return;
     const auto draws_of = row.dropout_draws();
     parts.for_each([&](auto& part, auto span) { part.drop(span, row.params.dropout, draws_of); });

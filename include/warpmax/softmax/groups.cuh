@@ -2,34 +2,40 @@
 #pragma once
 
 #include "warpmax/core/probability.h"
+#include "warpmax/ptx/barrier.cuh"
 #include "warpmax/ptx/cluster.cuh"
 #include "warpmax/softmax/plan.h"
 
 namespace warpmax::softmax {
 
-template <class Acc>
-struct Maximum {
-  static WARPMAX_DEVICE Acc identity() { return initial_max<Acc>(); }
-  static WARPMAX_DEVICE Acc combine(Acc a, Acc b) { return Math<Acc>::max_or_nan(a, b); }
-};
-
-template <class Acc>
-struct Sum {
-  static WARPMAX_DEVICE Acc identity() { return 0; }
-  static WARPMAX_DEVICE Acc combine(Acc a, Acc b) { return a + b; }
-};
-
 // A butterfly leaves the result in every lane, where CUB's reductions would need a broadcast.
-template <class Op, int kLanes, class Acc>
-WARPMAX_DEVICE Acc reduce_lanes(Acc value) {
+template <int kLanes, class Acc, class Combine>
+WARPMAX_DEVICE Acc butterfly(Acc value, Combine combine) {
   WARPMAX_UNROLL
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = Op::combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+    value = combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
   }
   return value;
 }
 
-template <class Acc, int kLanesPerRow>
+template <int kLanes, class Acc>
+WARPMAX_DEVICE Acc lane_max(Acc value) {
+  return butterfly<kLanes>(value, [](Acc a, Acc b) { return fmax(a, b); });
+}
+
+template <int kLanes, class Acc>
+WARPMAX_DEVICE Acc lane_sum(Acc value) {
+  return butterfly<kLanes>(value, [](Acc a, Acc b) { return a + b; });
+}
+
+// What a group adds up: plain numbers, or sums of weights that each have their own maximum.
+template <int kLanes, class Acc>
+WARPMAX_DEVICE WeightSum<Acc> lane_sum(WeightSum<Acc> weights) {
+  const Acc max = lane_max<kLanes>(weights.max);
+  return {max, lane_sum<kLanes>(weights.sum_relative_to(max))};
+}
+
+template <class Partial, int kLanesPerRow>
 class WarpGroup {
  public:
   static constexpr int kLanes = kLanesPerRow;
@@ -38,24 +44,24 @@ class WarpGroup {
   WARPMAX_DEVICE uint32_t slot() const {
     return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
   }
-  WARPMAX_DEVICE int rank() const { return threadIdx.x % kLanes; }
-  WARPMAX_DEVICE int size() const { return kLanes; }
+  WARPMAX_DEVICE uint32_t rank() const { return threadIdx.x % kLanes; }
+  WARPMAX_DEVICE uint32_t size() const { return kLanes; }
 
-  WARPMAX_DEVICE Acc max(Acc value) { return reduce_lanes<Maximum<Acc>, kLanes>(value); }
-  WARPMAX_DEVICE Acc sum(Acc value) { return reduce_lanes<Sum<Acc>, kLanes>(value); }
+  WARPMAX_DEVICE Partial total(Partial of_warp) { return of_warp; }
+  WARPMAX_DEVICE bool may_abstain() const { return false; }
+  WARPMAX_DEVICE void abstain() {}
 };
 
-// One block, or a cluster of them. Every thread calls sum() once, and before it max() once if
-// kReductions is 2. Each reduction has its own storage, so none waits for the last one's readers.
-template <class Acc, int kReductions>
+// One block, or a cluster of them. Each warp calls either total() or abstain(), once.
+template <class Partial>
 class BlockGroup {
   static constexpr int kPartials = 16;
   static_assert(kMaxBlockThreads / kWarpSize <= kPartials && kMaxClusterBlocks <= kPartials);
 
-  struct Exchange {
+  struct Shared {
     uint64_t mailbox;
-    Acc from_warp[kPartials];
-    Acc from_block[kPartials];
+    ptx::Message<Partial> from_warp[kPartials];
+    ptx::Message<Partial> from_block[kPartials];
   };
 
  public:
@@ -63,47 +69,53 @@ class BlockGroup {
 
   WARPMAX_DEVICE BlockGroup() {
     if (ptx::cluster_blocks() == 1) return;
-    if (threadIdx.x < kReductions) {
-      ptx::expect_bytes(&exchange(threadIdx.x).mailbox, ptx::cluster_blocks() * sizeof(Acc));
+    if (threadIdx.x == 0) {
+      ptx::expect_bytes(&shared().mailbox, ptx::cluster_blocks() * sizeof(Partial));
     }
     __syncwarp();
     ptx::cluster_arrive();
   }
 
   WARPMAX_DEVICE uint32_t slot() const { return ptx::cluster_index(); }
-  WARPMAX_DEVICE int rank() const { return ptx::cluster_rank() * blockDim.x + threadIdx.x; }
-  WARPMAX_DEVICE int size() const { return ptx::cluster_blocks() * blockDim.x; }
+  WARPMAX_DEVICE uint32_t rank() const { return ptx::cluster_rank() * blockDim.x + threadIdx.x; }
+  WARPMAX_DEVICE uint32_t size() const { return ptx::cluster_blocks() * blockDim.x; }
 
-  WARPMAX_DEVICE Acc max(Acc value) { return reduce<Maximum<Acc>, 0>(value); }
-  WARPMAX_DEVICE Acc sum(Acc value) { return reduce<Sum<Acc>, kReductions - 1>(value); }
+  // From each warp's partial to the row's.
+  WARPMAX_DEVICE Partial total(Partial of_warp) {
+    publish(of_warp);
+    ptx::block_sync();  // every warp's partial is written
+    const Partial of_block = add_up(shared().from_warp, blockDim.x / kWarpSize);
+    if (ptx::cluster_blocks() == 1) return of_block;
+
+    ptx::cluster_wait();  // every block has started and made its mailbox
+    if (threadIdx.x < ptx::cluster_blocks()) {
+      ptx::send(threadIdx.x, &shared().from_block[ptx::cluster_rank()], of_block, &shared().mailbox);
+    }
+    ptx::await_bytes(&shared().mailbox);  // all partials are here, so none arrives after we exit
+    return add_up(shared().from_block, ptx::cluster_blocks());
+  }
+
+  // A warp with nothing to add need not wait for the total. The first speaks for its block.
+  WARPMAX_DEVICE bool may_abstain() const { return threadIdx.x >= kWarpSize; }
+  WARPMAX_DEVICE void abstain() {
+    publish(Partial{});
+    ptx::block_arrive();
+  }
 
  private:
-  static WARPMAX_DEVICE Exchange& exchange(int reduction) {
-    __shared__ Exchange storage[kReductions];
-    return storage[reduction];
+  static WARPMAX_DEVICE Shared& shared() {
+    __shared__ Shared storage;
+    return storage;
   }
 
-  template <class Op>
-  static WARPMAX_DEVICE Acc fold(const Acc* partials, uint32_t count) {
+  static WARPMAX_DEVICE void publish(Partial of_warp) {
+    if (threadIdx.x % kWarpSize == 0) shared().from_warp[threadIdx.x / kWarpSize].set(of_warp);
+    __syncwarp();
+  }
+
+  static WARPMAX_DEVICE Partial add_up(const ptx::Message<Partial>* partials, uint32_t count) {
     const uint32_t index = threadIdx.x % kPartials;
-    return reduce_lanes<Op, kPartials>(index < count ? partials[index] : Op::identity());
-  }
-
-  template <class Op, int kReduction>
-  WARPMAX_DEVICE Acc reduce(Acc value) {
-    Exchange& shared = exchange(kReduction);
-    value = reduce_lanes<Op, kWarpSize>(value);
-    if (threadIdx.x % kWarpSize == 0) shared.from_warp[threadIdx.x / kWarpSize] = value;
-    __syncthreads();  // every warp's partial is written
-    value = fold<Op>(shared.from_warp, blockDim.x / kWarpSize);
-    if (ptx::cluster_blocks() == 1) return value;
-
-    if (kReduction == 0) ptx::cluster_wait();  // every block has started and made its mailboxes
-    if (threadIdx.x < ptx::cluster_blocks()) {
-      ptx::send(threadIdx.x, &shared.from_block[ptx::cluster_rank()], value, &shared.mailbox);
-    }
-    ptx::await_bytes(&shared.mailbox);  // all partials are here, so none arrives after we exit
-    return fold<Op>(shared.from_block, ptx::cluster_blocks());
+    return lane_sum<kPartials>(index < count ? partials[index].get() : Partial{});
   }
 };
 

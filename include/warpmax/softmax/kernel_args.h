@@ -49,12 +49,17 @@ inline KernelArgs make_kernel_args(const Params& params, Pass pass) {
           !whole_vectors};
 }
 
+// Variants with time to spare do without an aligned twin, which saves compiling it.
+constexpr bool is_always_ragged(Variant variant, Pass pass) {
+  return pass == Pass::kBackwardFromX || has(variant, Variant::kHide | Variant::kBias);
+}
+
 // The variants that choose_variant() can return.
 constexpr bool is_compiled(Variant variant, Pass pass, bool one_type) {
   if (variant == Variant::kGeneral) return true;
   if (!one_type || variant > (Variant::kHide | Variant::kBias | Variant::kRagged)) return false;
   if (pass == Pass::kBackwardFromY) return has(Variant::kRagged, variant);
-  return pass == Pass::kForward || has(variant, Variant::kRagged);
+  return has(variant, Variant::kRagged) || !is_always_ragged(variant, pass);
 }
 
 inline Variant choose_variant(const KernelArgs& args, Pass pass) {
@@ -66,17 +71,16 @@ inline Variant choose_variant(const KernelArgs& args, Pass pass) {
   }
   const bool ragged =
       args.has_edges || access.hide == Access::kShifted || access.bias == Access::kShifted;
-  // Going backward from x has the time to spare, so it does without aligned variants.
-  const Variant layout = ragged || pass == Pass::kBackwardFromX ? Variant::kRagged : Variant::kPlain;
-  if (pass == Pass::kBackwardFromY) return layout;
+  if (pass == Pass::kBackwardFromY) return ragged ? Variant::kRagged : Variant::kPlain;
 
   if (params.scale.as<float>() <= 0 || params.softcap.as<double>() != 0 || params.alibi_slopes ||
       access.hide == Access::kStrided || access.bias == Access::kStrided ||
       (params.bias && params.bias_type != params.x_type)) {
     return Variant::kGeneral;
   }
-  return layout | (params.hide ? Variant::kHide : Variant::kPlain) |
-         (params.bias ? Variant::kBias : Variant::kPlain);
+  const Variant operands = (params.hide ? Variant::kHide : Variant::kPlain) |
+                           (params.bias ? Variant::kBias : Variant::kPlain);
+  return ragged || is_always_ragged(operands, pass) ? operands | Variant::kRagged : operands;
 }
 
 }  // namespace warpmax::softmax

@@ -31,6 +31,7 @@ constexpr bool has(Variant variant, Variant feature) { return (variant | feature
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxBlockThreads = 512;
+inline constexpr int kPortableClusterBlocks = 8;
 inline constexpr int kMaxClusterBlocks = 16;
 
 // Keys per vector: 16 bytes of the wider type, but no fewer than fill a word of `hide`.
@@ -46,21 +47,39 @@ struct Shape {
   constexpr bool operator==(const Shape&) const = default;
 };
 
-// A row gets the first warp shape that holds it, or else the block shape that ends the list.
+// A row gets the first warp shape that holds it. A longer one gets the first block shape, or the
+// second if that leaves clearly fewer threads idle. Unused entries have no vectors.
 struct Tuning {
-  Shape shapes[12];
-  int block_threads;  // at most, until the cluster is full
+  Shape warp[10];
+  Shape block[2];
+  int block_threads = 0;  // at most, until the cluster is full
+
+  static constexpr int kEntries = 12;
+  constexpr Shape entry(int index) const { return index < 10 ? warp[index] : block[index - 10]; }
 };
+
+// Warp shapes step through the row length by half a power of two, so that at least two thirds of a
+// thread's vectors are in use. `registers` are for 3 vectors, `step` more for each further one.
+constexpr Tuning half_steps(int registers, int step, int block_vectors, int block_threads) {
+  const auto shape = [&](int lanes, int vectors) {
+    return Shape{lanes, vectors, smaller(128, registers + step * larger(vectors - 3, 0))};
+  };
+  return {{shape(4, 2), shape(4, 3), shape(4, 4), shape(8, 3), shape(8, 4), shape(16, 3),
+           shape(16, 4), shape(32, 3), shape(32, 4), block_vectors > 4 ? shape(32, 6) : Shape{}},
+          {shape(0, block_vectors), shape(0, block_vectors * 3 / 4)},
+          block_threads};
+}
 
 constexpr Tuning tuning(Pass pass, Variant variant, int width) {
   if (variant == Variant::kGeneral) {
     const int vectors = 16 / width;
-    return {{{8, vectors, 128}, {32, vectors, 128}, {0, vectors, 128}}, 256};
+    return {{{8, vectors, 128}, {32, vectors, 128}}, {{0, vectors, 128}}, 256};
   }
-  if (pass == Pass::kBackwardFromX) {
-    return {{{8, 2, 96}, {16, 2, 96}, {32, 2, 96}, {0, 2, 96}}, 256};
-  }
-  return {{{4, 2, 80}, {8, 3, 80}, {16, 4, 80}, {32, 4, 80}, {0, 4, 80}}, 256};
+  if (pass == Pass::kBackwardFromY) return half_steps(64, 8, 4, 256);
+  if (pass == Pass::kBackwardFromX) return half_steps(112, 16, 4, 256);
+  if (has(variant, Variant::kHide | Variant::kBias)) return half_steps(96, 16, 4, 256);
+  if (has(variant, Variant::kBias)) return half_steps(80, 16, 4, 256);
+  return half_steps(64, 16, 8, 128);
 }
 
 inline constexpr Shape kStreamingShape{0, 2, 128, true};
@@ -71,11 +90,26 @@ struct Plan {
   int block_threads;
   int cluster_blocks = 1;
 
+  // Vectors of a row that are in registers at once.
+  constexpr int64_t capacity() const {
+    return int64_t{shape.vectors} * (shape.lanes != 0 ? shape.lanes : block_threads * cluster_blocks);
+  }
+
   constexpr int64_t blocks(int64_t row_slots) const {
     return shape.lanes == 0 ? row_slots * cluster_blocks
                             : ceil_div(row_slots, block_threads / shape.lanes);
   }
 };
+
+// The fewest blocks of up to `block_threads` that hold `vectors`; larger ones in a full cluster.
+constexpr Plan block_plan(Variant variant, Shape shape, int64_t vectors, int block_threads,
+                          int max_cluster_blocks) {
+  const int64_t warps = ceil_div(vectors, int64_t{shape.vectors} * kWarpSize);
+  const int64_t blocks =
+      smaller<int64_t>(ceil_div(warps * kWarpSize, block_threads), max_cluster_blocks);
+  const int64_t threads = smaller<int64_t>(ceil_div(warps, blocks) * kWarpSize, kMaxBlockThreads);
+  return {variant, shape, static_cast<int>(threads), static_cast<int>(blocks)};
+}
 
 // `max_cluster_blocks` is 1 on a GPU without clusters.
 constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
@@ -83,33 +117,24 @@ constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
   constexpr int kWarpShapeThreads = 128;
   const int width = vector_width(size_of(y_type));
   const int64_t vectors = larger<int64_t>(keys / width, 1);
-  const auto threads_for = [&](Shape shape, int blocks) {
-    return ceil_div(vectors, int64_t{shape.vectors} * blocks * kWarpSize) * kWarpSize;
-  };
 
   // fp64 is not tuned: it streams rows of every length.
   if (y_type != DType::kFloat64) {
     const Tuning tuned = tuning(pass, variant, width);
-    const Shape* shape = tuned.shapes;
-    for (; shape->lanes != 0; ++shape) {
-      if (vectors <= int64_t{shape->lanes} * shape->vectors) {
-        return {variant, *shape, kWarpShapeThreads};
-      }
+    for (const Shape& shape : tuned.warp) {
+      const Plan plan{variant, shape, kWarpShapeThreads};
+      if (plan.capacity() >= vectors) return plan;
     }
-    int blocks = 1;
-    while (blocks * 2 <= max_cluster_blocks &&
-           threads_for(*shape, blocks) > tuned.block_threads) {
-      blocks *= 2;
+    Plan best = block_plan(variant, tuned.block[0], vectors, tuned.block_threads, max_cluster_blocks);
+    if (tuned.block[1].vectors != 0) {
+      const Plan other =
+          block_plan(variant, tuned.block[1], vectors, tuned.block_threads, max_cluster_blocks);
+      if (other.capacity() >= vectors && other.capacity() * 9 < best.capacity() * 8) best = other;
     }
-    const int64_t threads = threads_for(*shape, blocks);
-    if (threads <= kMaxBlockThreads) {
-      return {variant, *shape, static_cast<int>(threads), blocks};
-    }
+    if (best.capacity() >= vectors) return best;
   }
-  const int64_t threads = threads_for(kStreamingShape, 1);
-  const int blocks = threads > int64_t{8} * kMaxBlockThreads ? smaller(max_cluster_blocks, 8) : 1;
-  return {Variant::kGeneral, kStreamingShape,
-          static_cast<int>(smaller<int64_t>(threads, kMaxBlockThreads)), blocks};
+  return block_plan(Variant::kGeneral, kStreamingShape, vectors, kMaxBlockThreads,
+                    smaller(max_cluster_blocks, kPortableClusterBlocks));
 }
 
 }  // namespace warpmax::softmax

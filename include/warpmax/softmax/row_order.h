@@ -10,8 +10,8 @@ namespace warpmax::softmax {
 // Slots, of which a launch has fewer than twice its rows, must stay below 2^31.
 inline constexpr int64_t kMaxRowsPerLaunch = int64_t{1} << 29;
 
-// Bytes of x between two uses of a shared row; several times this fits in any L2.
-inline constexpr int64_t kReuseDistance = int64_t{1} << 20;
+// Bytes of x between two uses of a shared row; with y, twice this must fit in L2.
+inline constexpr int64_t kReuseDistance = int64_t{1} << 22;
 
 // Shorter runs would scatter the accesses to x and y.
 inline constexpr int64_t kMinRunBytes = int64_t{1} << 14;

@@ -49,7 +49,7 @@ class Scores {
       } else {
         bias_.template unpack<X>(row.bias, span, bias);
       }
-      for_each_key(value, [&](int k) { value[k] = apply_bias(value[k], bias[k]); });
+      add_bias(bias);
     }
     if (row.has_alibi()) {
       const auto offset = static_cast<Acc>(span.key() - params.band.diagonal - row.index.query);
@@ -63,13 +63,37 @@ class Scores {
         if (hide[k] != 0) value[k] = hidden_score<Acc>();
       });
     }
-    span.replace_outside_band(value, hidden_score<Acc>());
   }
 
  private:
+  // A plain sum differs from apply_bias() only where it is NaN, and one test finds that for all keys.
+  WARPMAX_DEVICE void add_bias(const Acc (&bias)[N]) {
+    Acc sum[N];
+    Acc probe = 0;
+    for_each_key(sum, [&](int k) { probe += sum[k] = value[k] + bias[k]; });
+    if (N <= 2 || __builtin_expect(isnan(probe), false)) {
+      for_each_key(sum, [&](int k) { sum[k] = apply_bias(value[k], bias[k]); });
+    }
+    for_each_key(sum, [&](int k) { value[k] = sum[k]; });
+  }
+
   Chunk<X, Span, Fill::kHidden> x_;
   Chunk<uint8_t, Span> hide_;
   Chunk<std::conditional_t<Traits::kGeneral, Acc, X>, Span> bias_;
 };
+
+// `parts` has a for_each() over Scores and their spans.
+template <class Row, class Parts>
+WARPMAX_DEVICE void compute_scores(const Row& row, Parts& parts) {
+  parts.for_each([&](auto& scores, auto span) { scores.compute(row, span); });
+  if (!row.params.band.bounded) return;
+  parts.for_each([&](auto& scores, auto span) {
+    if (!span.is_cut_by_band()) return;
+    const uint32_t shown = span.shown_keys();
+    for_each_key(scores.value, [&](int k) {
+      if ((shown >> k & 1) == 0) scores.value[k] = hidden_score<typename Row::Acc>();
+    });
+  });
+}
 
 }  // namespace warpmax::softmax

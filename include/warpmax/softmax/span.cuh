@@ -29,15 +29,15 @@ struct Span {
   WARPMAX_DEVICE bool shows(int k) const { return visible.contains(offset + k); }
 
   // A vector that the band cuts through is read whole; only it pays for a test per key.
-  template <class Acc>
-  WARPMAX_DEVICE void replace_outside_band(Acc (&values)[N], Acc replacement) const {
-    if (!kWhole || !shows() || visible.contains(offset, N)) return;
+  WARPMAX_DEVICE bool is_cut_by_band() const {
+    return kWhole && shows() && !visible.contains(offset, N);
+  }
+
+  // Bit k: key k is inside the band.
+  WARPMAX_DEVICE uint32_t shown_keys() const {
     const int begin = larger<Index>(visible.begin - offset, 0);
     const int end = smaller<Index>(visible.end - offset, N);
-    const uint32_t shown = (1U << end) - (1U << begin);
-    for_each_key(values, [&](int k) {
-      if ((shown >> k & 1) == 0) values[k] = replacement;
-    });
+    return (1U << end) - (1U << begin);
   }
 };
 

@@ -12,8 +12,8 @@ struct KernelTraits {
   using Y = YType;
   using Acc = Accumulator<X>;
   using Index = std::conditional_t<kStreams, int64_t, int>;  // of keys
-  using Group = std::conditional_t<kLanes == 0, BlockGroup<Acc, kPassOf == Pass::kForward ? 2 : 1>,
-                                   WarpGroup<Acc, kLanes>>;
+  using Partial = std::conditional_t<kPassOf == Pass::kForward, WeightSum<Acc>, Acc>;
+  using Group = std::conditional_t<kLanes == 0, BlockGroup<Partial>, WarpGroup<Partial, kLanes>>;
 
   static constexpr Pass kPass = kPassOf;
   static constexpr int kWidth = vector_width(sizeof(Y));
