@@ -1,58 +1,113 @@
 // Compiled once for each instruction set, which CPU_CAPABILITY names.
 #include "softmax_kernels.h"
 
+#include <optional>
+
 #include "softmax_row.h"
 
 namespace warpmax::softmax::cpu_backend {
 namespace {
 
+// Counts instead of dividing, which short rows would notice.
+RowIndex<int64_t> next_row(const Params& params, RowIndex<int64_t> index, int64_t number) {
+  return ++index.query < params.size[kQuery] ? index : params.row_index(number + 1);
+}
+
+// The forward pass of a row, in steps. `values` holds a tile's scores, then its weights.
 template <class X, class Y>
-void forward_row(const Params& params, RowIndex<int64_t> index) {
+class ForwardRow {
   using Acc = Accumulator<X>;
   using V = Vectorized<Acc>;
-  const Row<X> row(params, index);
-  alignas(V) Acc values[kTileKeys];
 
-  // The maximum, and the sum of exp(score - maximum), whose terms stay in `values`.
-  Acc max = Math<Acc>::max(initial_max<Acc>(), row.sink());
-  double sum = params.sink ? weight_of(row.sink(), max) : 0;
-  row.for_each_tile([&](int64_t key, int64_t length) {
-    V maxima(max);
-    for_each_vector<Acc>(length, [&](int64_t at, auto count) {
-      const V score = row.scores(key + at, count).score;
-      maxima = Math<V>::max(maxima, score);
-      score.store(values + at);
-    });
-    const Acc new_max = lane_max(maxima);
-    V sums(0);
-    for_each_vector<Acc>(length, [&](int64_t at, auto) {
-      const V weight = weight_of(V::loadu(values + at), V(new_max));
-      sums += weight;
-      weight.store(values + at);
-    });
-    sum = (sum == 0 ? 0 : sum * weight_of(max, new_max)) + lane_sum(sums);
-    max = new_max;
-  });
-  const RowStats<Acc> stats{max, inverse_of_sum(static_cast<Acc>(sum))};
-  if (params.stats) *params.stats.row<RowStats<Acc>>(index) = stats;
+ public:
+  ForwardRow(const Params& params, RowIndex<int64_t> index, Acc* values)
+      : params_(params), index_(index), row_(params, index), values_(values) {
+    if (!params.sink) return;
+    max_ = Math<Acc>::max(max_, row_.sink());
+    sum_ = weight_of(row_.sink(), max_);
+  }
 
-  // A NaN row is also computed again: only its scores tell which of its keys stay 0.
-  const bool recompute = !row.is_one_tile() || std::isnan(sum);
-  const V factor((recompute ? 1 : stats.inverse_sum) * params.dropout.keep_scale.as<Acc>());
-  Y* y = params.y.row<Y>(index);
-  row.for_each_tile([&](int64_t key, int64_t length) {
-    if (recompute) {
+  // Leaves the last tile, which is usually the only one, for add_weights().
+  void find_max() {
+    row_.for_each_tile([&](int64_t key, int64_t length) {
+      add_weights();
+      V maxima(max_);
       for_each_vector<Acc>(length, [&](int64_t at, auto count) {
-        const V score = row.scores(key + at, count).score;
-        probability_of(score, {V(stats.max), V(stats.inverse_sum)}).store(values + at);
+        const V score = row_.scores(key + at, count).score;
+        maxima = Math<V>::max(maxima, score);
+        score.store(values_ + at);
       });
-    }
-    row.drop(key, length, values, [](Acc value, bool kept) { return value * Acc(kept); });
-    for_each_vector<Acc>(length, [&](int64_t at, auto count) {
-      store(y + key + at, count, V::loadu(values + at) * factor);
+      const Acc max = lane_max(maxima);
+      if (sum_ != 0) sum_ *= weight_of(max_, max);
+      max_ = max;
+      pending_ = length;
     });
-  });
-  row.zero_outside_band(y);
+  }
+
+  void add_weights() {
+    if (pending_ == 0) return;
+    V sums(0);
+    for (int64_t at = 0; at < pending_; at += V::size()) {
+      const V weight = weight_of(V::loadu(values_ + at), V(max_));
+      sums += weight;
+      weight.store(values_ + at);
+    }
+    sum_ += lane_sum(sums);
+    pending_ = 0;
+  }
+
+  void write() {
+    const RowStats<Acc> stats{max_, inverse_of_sum(static_cast<Acc>(sum_))};
+    if (params_.stats) *params_.stats.row<RowStats<Acc>>(index_) = stats;
+
+    // A NaN row is also computed again: only its scores tell which of its keys stay 0.
+    const bool recompute = !row_.is_one_tile() || std::isnan(sum_);
+    const V factor((recompute ? 1 : stats.inverse_sum) * params_.dropout.keep_scale.as<Acc>());
+    Y* y = params_.y.row<Y>(index_);
+    row_.for_each_tile([&](int64_t key, int64_t length) {
+      if (recompute) {
+        for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+          const V score = row_.scores(key + at, count).score;
+          probability_of(score, {V(stats.max), V(stats.inverse_sum)}).store(values_ + at);
+        });
+      }
+      row_.drop(key, length, values_, [](Acc value, bool kept) { return value * Acc(kept); });
+      for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+        store(y + key + at, count, V::loadu(values_ + at) * factor);
+      });
+    });
+    row_.zero_outside_band(y);
+  }
+
+ private:
+  const Params& params_;
+  RowIndex<int64_t> index_;
+  Row<X> row_;
+  Acc* values_;
+  Acc max_ = initial_max<Acc>();
+  double sum_ = 0;
+  int64_t pending_ = 0;
+};
+
+// A short row's steps each wait for a reduction, so several rows take each step together.
+template <class X, class Y>
+void forward_rows(const Params& params, int64_t begin, int64_t end) {
+  using Acc = Accumulator<X>;
+  constexpr int64_t kShortRow = 256;
+  constexpr int64_t kRowsTogether = 8;
+  alignas(Vectorized<Acc>) Acc values[kTileKeys];
+  std::optional<ForwardRow<X, Y>> rows[kRowsTogether];
+
+  RowIndex<int64_t> index = params.row_index(begin);
+  for (int64_t number = begin; number < end;) {
+    const int64_t count = params.size[kKey] <= kShortRow ? smaller(kRowsTogether, end - number) : 1;
+    for (int64_t r = 0; r < count; ++r) {
+      rows[r].emplace(params, index, values + r * kShortRow).find_max();
+      index = next_row(params, index, number++);
+    }
+    for (int64_t r = 0; r < count; ++r) rows[r]->add_weights();
+    for (int64_t r = 0; r < count; ++r) rows[r]->write();
+  }
 }
 
 // A tile's probabilities, from y or recomputed from x, and their gradient before dropout.
@@ -67,7 +122,7 @@ class GradientTerms {
     const auto read = [&](const View& view, Acc* values) {
       const char* first = view.row(index) + key * sizeof(Y);
       for_each_vector<Acc>(length, [&](int64_t at, auto count) {
-        load<Acc>(first + at * sizeof(Y), sizeof(Y), count, Y(0)).store(values + at);
+        load<Acc, Y>(first + at * sizeof(Y), count).store(values + at);
       });
     };
     read(params.grad_y, grad_);
@@ -154,25 +209,16 @@ void with_types(const Params& params, Run run) {
   dispatch_types<at::Half, at::BFloat16>(params, run);
 }
 
-// Counts instead of dividing, which short rows would notice.
-template <class Step>
-void for_each_row(const Params& params, int64_t begin, int64_t end, Step step) {
-  RowIndex<int64_t> index = params.row_index(begin);
-  for (int64_t row = begin; row < end; ++row) {
-    step(index);
-    if (++index.query == params.size[kQuery]) index = params.row_index(row + 1);
-  }
-}
-
 void forward(const Params& params, int64_t begin, int64_t end) {
-  with_types(params, [&]<class X, class Y>() {
-    for_each_row(params, begin, end, [&](auto index) { forward_row<X, Y>(params, index); });
-  });
+  with_types(params, [&]<class X, class Y>() { forward_rows<X, Y>(params, begin, end); });
 }
 
 void backward(const Params& params, int64_t begin, int64_t end) {
   with_types(params, [&]<class X, class Y>() {
-    for_each_row(params, begin, end, [&](auto index) { backward_row<X, Y>(params, index); });
+    RowIndex<int64_t> index = params.row_index(begin);
+    for (int64_t number = begin; number < end; index = next_row(params, index, number++)) {
+      backward_row<X, Y>(params, index);
+    }
   });
 }
 

@@ -1,6 +1,8 @@
 // One row on the CPU: its scores, a vector at a time, and its dropout.
 #pragma once
 
+#include <cstring>
+
 #include "vectors.h"
 #include "warpmax/core/probability.h"
 #include "warpmax/softmax/params.h"
@@ -45,8 +47,9 @@ class Row {
 
   // The rules of core/score_rules.h, in order. Lanes past `count` are hidden.
   WARPMAX_INLINE CappedScore<V> scores(int64_t key, int64_t count) const {
-    const V x = load<Acc>(x_ + key * sizeof(X), sizeof(X), count, X(hidden_score<Acc>()));
-    CappedScore<V> result{apply_scale(x, V(scale_)), V(1)};
+    const V x = fill_from(count, load<Acc, X>(x_ + key * sizeof(X), count), hidden_score<Acc>());
+    CappedScore<V> result{scale_ > 0 ? apply_scale<true>(x, V(scale_)) : apply_scale(x, V(scale_)),
+                          V(1)};
     V& score = result.score;
     if (softcap_ != 0) {
       result = apply_softcap(score, V(softcap_), V(params_.inverse_softcap.as<Acc>()));
@@ -55,8 +58,8 @@ class Row {
       const int64_t stride = params_.bias.strides.along[kKey];
       const char* bias = bias_ + key * stride;
       score = apply_bias(score, params_.bias_type == DType::kFloat32
-                                    ? load<Acc>(bias, stride, count, 0.0F)
-                                    : load<Acc>(bias, stride, count, X(0)));
+                                    ? load<Acc, float>(bias, count, stride)
+                                    : load<Acc, X>(bias, count, stride));
     }
     if (slope_ != nullptr) {
       const auto offset = static_cast<Acc>(key - params_.band.diagonal - index_.query);
@@ -64,7 +67,7 @@ class Row {
     }
     if (hide_ != nullptr) {
       const int64_t stride = params_.hide.strides.along[kKey];
-      const V hide = load<Acc>(hide_ + key * stride, stride, count, uint8_t{0});
+      const V hide = load<Acc, uint8_t>(hide_ + key * stride, count, stride);
       score = Math<V>::where(hide == V(0), score, hidden_score<V>());
     }
     return result;
@@ -87,8 +90,10 @@ class Row {
 
   template <class T>
   void zero_outside_band(T* result) const {
-    for (const auto [begin, end] : {KeyRange<int64_t>{0, visible_.begin}, {visible_.end, params_.size[kKey]}}) {
-      if (begin < end) std::memset(static_cast<void*>(result + begin), 0, (end - begin) * sizeof(T));
+    for (const auto [begin, end] :
+         {KeyRange<int64_t>{0, visible_.begin}, {visible_.end, params_.size[kKey]}}) {
+      if (begin < end)
+        std::memset(static_cast<void*>(result + begin), 0, (end - begin) * sizeof(T));
     }
   }
 

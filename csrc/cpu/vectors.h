@@ -28,39 +28,38 @@ inline namespace CPU_CAPABILITY {
 
 using at::vec::Vectorized;
 
+// `count` adjacent elements, then zeros.
 template <class Acc, class T>
-WARPMAX_INLINE Vectorized<Acc> load_whole(const T* elements) {
-  if constexpr (std::is_same_v<T, Acc>) {
-    return Vectorized<Acc>::loadu(elements);
-  } else if constexpr (sizeof(T) == 2) {
-    Vectorized<float> vector;
-    at::vec::load_to_float(elements, vector);
-    return vector;
-  } else {
-    constexpr int kLanes = Vectorized<Acc>::size();
-    Acc widened[kLanes];
-#pragma omp simd simdlen(kLanes)
-    for (int k = 0; k < kLanes; ++k) widened[k] = elements[k];
-    return Vectorized<Acc>::loadu(widened);
+WARPMAX_INLINE Vectorized<Acc> load_adjacent(const T* elements, int64_t count) {
+  if constexpr (sizeof(T) == 2) {
+    if (count == Vectorized<Acc>::size()) {
+      Vectorized<float> vector;
+      at::vec::load_to_float(elements, vector);
+      return vector;
+    }
   }
+  return at::vec::convert<Acc>(Vectorized<T>::loadu(elements, count));
 }
 
-// Out of line, so that the loops over whole vectors stay small.
+// Out of line, so that the loops over adjacent elements stay small.
 template <class Acc, class T>
-[[gnu::noinline]] Vectorized<Acc> gather(const char* data, int64_t stride, int64_t count, T fill) {
-  T elements[Vectorized<Acc>::size()];
-  for (T& element : elements) element = fill;
+[[gnu::noinline]] Vectorized<Acc> gather(const char* data, int64_t stride, int64_t count) {
+  Acc elements[Vectorized<Acc>::size()] = {};
   for (int64_t k = 0; k < count; ++k) elements[k] = *reinterpret_cast<const T*>(data + k * stride);
-  return load_whole<Acc>(elements);
+  return Vectorized<Acc>::loadu(elements);
 }
 
-// `count` elements of type T, `stride` bytes apart, then `fill`.
+// `count` elements of type T, `stride` bytes apart, then zeros.
 template <class Acc, class T>
-WARPMAX_INLINE Vectorized<Acc> load(const char* data, int64_t stride, int64_t count, T fill) {
-  if (count < Vectorized<Acc>::size() || stride != sizeof(T)) {
-    return gather<Acc>(data, stride, count, fill);
-  }
-  return load_whole<Acc>(reinterpret_cast<const T*>(data));
+WARPMAX_INLINE Vectorized<Acc> load(const char* data, int64_t count, int64_t stride = sizeof(T)) {
+  if (stride != sizeof(T)) return gather<Acc, T>(data, stride, count);
+  return load_adjacent<Acc>(reinterpret_cast<const T*>(data), count);
+}
+
+template <class Acc>
+WARPMAX_INLINE Vectorized<Acc> fill_from(int64_t count, Vectorized<Acc> vector, Acc fill) {
+  using V = Vectorized<Acc>;
+  return count == V::size() ? vector : V::blendv(V(fill), vector, V::arange(0, 1) < V(count));
 }
 
 template <class T, class Acc>
@@ -91,7 +90,8 @@ WARPMAX_INLINE Acc lane_sum(Vectorized<Acc> vector) {
 
 template <class Acc>
 WARPMAX_INLINE Acc lane_max(Vectorized<Acc> vector) {
-  return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return at::vec::clamp_min(a, b); }, vector);
+  return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return at::vec::clamp_min(a, b); },
+                                      vector);
 }
 
 }  // namespace CPU_CAPABILITY

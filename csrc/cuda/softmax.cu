@@ -30,9 +30,8 @@ cudaError_t run(const Params& whole, cudaStream_t stream, Limits limits) {
     const KernelArgs args = make_kernel_args(params, kPass);
     const Plan plan = make_plan(kPass, choose_variant(args, kPass), params.y_type,
                                 params.size[kKey], cluster_blocks);
-    status = with_types(params, [&]<class X, class Y>() {
-      return launch_rows<X, Y, kPass>(args, plan, stream);
-    });
+    status = with_types(
+        params, [&]<class X, class Y>() { return launch_rows<X, Y, kPass>(args, plan, stream); });
   });
   return status;
 }

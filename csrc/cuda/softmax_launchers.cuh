@@ -11,8 +11,8 @@ namespace warpmax::softmax::cuda_backend {
 using RowKernel = void (*)(KernelArgs);
 
 template <class X, class Y, Pass kPass>
-using StreamingTraits =
-    KernelTraits<X, Y, kPass, Variant::kGeneral, 0, kStreamingShape.vectors, true, kStreamingShape.registers>;
+using StreamingTraits = KernelTraits<X, Y, kPass, Variant::kGeneral, 0, kStreamingShape.vectors,
+                                     true, kStreamingShape.registers>;
 
 template <class X, class Y, Pass kPass>
 RowKernel streaming_kernel() {
@@ -31,8 +31,8 @@ RowKernel resident_kernel(Shape shape) {
   } else {
     constexpr Shape kShape = tuning(kPass, kVariant, vector_width(sizeof(Y))).entry(kEntry);
     if constexpr (kShape.vectors != 0) {
-      using Traits =
-          KernelTraits<X, Y, kPass, kVariant, kShape.lanes, kShape.vectors, false, kShape.registers>;
+      using Traits = KernelTraits<X, Y, kPass, kVariant, kShape.lanes, kShape.vectors, false,
+                                  kShape.registers>;
       if constexpr (kPass == Pass::kForward) {
         if (shape == kShape) return forward_kernel<Traits>;
       } else {

@@ -8,14 +8,11 @@
 namespace warpmax::ops {
 namespace {
 
-std::tuple<Tensor, Tensor> direct_softmax(const Tensor& x, const OptionalTensor& hide,
-                                          const OptionalTensor& bias,
-                                          const OptionalTensor& alibi_slopes,
-                                          const OptionalTensor& sink, const OptionalTensor& seed,
-                                          double scale, std::optional<double> softcap,
-                                          double dropout_p, const WindowBound& left,
-                                          const WindowBound& right, bool top_left,
-                                          std::optional<at::ScalarType> dtype) {
+std::tuple<Tensor, Tensor> direct_softmax(
+    const Tensor& x, const OptionalTensor& hide, const OptionalTensor& bias,
+    const OptionalTensor& alibi_slopes, const OptionalTensor& sink, const OptionalTensor& seed,
+    double scale, std::optional<double> softcap, double dropout_p, const WindowBound& left,
+    const WindowBound& right, bool top_left, std::optional<at::ScalarType> dtype) {
   return DirectCall<softmax>::call("warpmax::softmax", x, hide, bias, alibi_slopes, sink, seed,
                                    scale, softcap, dropout_p, left, right, top_left, dtype);
 }

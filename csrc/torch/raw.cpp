@@ -14,10 +14,10 @@ enum class Causal : uint8_t { kNo, kSquare, kBottomRight };
 
 WindowBound right_bound(Causal causal, const Tensor& scores, const char* name) {
   if (causal == Causal::kNo) return std::nullopt;
-  TORCH_CHECK_VALUE(
-      causal != Causal::kSquare || (scores.dim() >= 2 && scores.sym_size(-1) == scores.sym_size(-2)),
-      name, " got shape ", scores.sym_sizes(),
-      "; upper_triang takes [N, S, S], and aligned_causal takes other shapes");
+  TORCH_CHECK_VALUE(causal != Causal::kSquare ||
+                        (scores.dim() >= 2 && scores.sym_size(-1) == scores.sym_size(-2)),
+                    name, " got shape ", scores.sym_sizes(),
+                    "; upper_triang takes [N, S, S], and aligned_causal takes other shapes");
   return 0;
 }
 

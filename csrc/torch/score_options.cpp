@@ -8,7 +8,9 @@
 namespace warpmax::ops {
 namespace {
 
-std::string name_of(at::ScalarType type) { return "torch." + std::string(c10::getDtypeNames(type).first); }
+std::string name_of(at::ScalarType type) {
+  return "torch." + std::string(c10::getDtypeNames(type).first);
+}
 
 bool is_floating(at::ScalarType type) {
   return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
@@ -60,10 +62,10 @@ void check_per_head(const Tensor& tensor, const char* name, const Tensor& x, boo
   check_device(tensor, name, x);
   const c10::SymInt heads = size_from_end(x, 3);
   const c10::SymInt batch = size_from_end(x, 4);
-  const bool fits = (tensor.dim() == 1 || (per_batch_too && tensor.dim() == 2 &&
-                                           (equal(tensor.sym_size(0), batch) ||
-                                            equal(tensor.sym_size(0), 1)))) &&
-                    equal(tensor.sym_size(-1), heads);
+  const bool fits =
+      (tensor.dim() == 1 || (per_batch_too && tensor.dim() == 2 &&
+                             (equal(tensor.sym_size(0), batch) || equal(tensor.sym_size(0), 1)))) &&
+      equal(tensor.sym_size(-1), heads);
   TORCH_CHECK_VALUE(fits, name, " got shape ", tensor.sym_sizes(), "; for scores of shape ",
                     x.sym_sizes(), " it takes [H] = [", heads, "]",
                     per_batch_too ? c10::str(" or [B, H] = [", batch, ", ", heads, "]") : "");

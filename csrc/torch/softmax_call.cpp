@@ -62,8 +62,10 @@ SoftmaxCall::SoftmaxCall(const Tensor& scores, at::ScalarType x_type, at::Scalar
   std::copy(sizes.end() - kTrailingDims, sizes.end(), params.size + kHead);
 
   Dims positions(sizes.size(), 1);
-  for (size_t dim = sizes.size() - 1; dim > 0; --dim) positions[dim - 1] = positions[dim] * sizes[dim];
-  std::copy(positions.end() - kTrailingDims, positions.end(), params.position_strides.along + kHead);
+  for (size_t dim = sizes.size() - 1; dim > 0; --dim)
+    positions[dim - 1] = positions[dim] * sizes[dim];
+  std::copy(positions.end() - kTrailingDims, positions.end(),
+            params.position_strides.along + kHead);
   operands_.push_back({nullptr, Dims(positions.begin(), positions.end() - kTrailingDims)});
 
   params.x_type = dtype_of(x_type);
@@ -106,9 +108,10 @@ void SoftmaxCall::merge_leading_dims() {
   size_t inner = leading_sizes_.size() - 1;
   for (size_t outer = inner; outer-- > 0;) {
     if (leading_sizes_[outer] == 1) continue;
-    const bool merges = std::all_of(operands_.begin(), operands_.end(), [&](const Operand& operand) {
-      return operand.leading[outer] == operand.leading[inner] * leading_sizes_[inner];
-    });
+    const bool merges =
+        std::all_of(operands_.begin(), operands_.end(), [&](const Operand& operand) {
+          return operand.leading[outer] == operand.leading[inner] * leading_sizes_[inner];
+        });
     if (merges) {
       leading_sizes_[inner] *= std::exchange(leading_sizes_[outer], 1);
     } else {

@@ -60,7 +60,8 @@ void overwrite(const Tensor& result, const char* name, const Write& write) {
   if (!target.is_same(result)) result.copy_(target);
 }
 
-void run_forward(const Tensor& x, const ScoreOptions& options, const Tensor& y, const Tensor& stats) {
+void run_forward(const Tensor& x, const ScoreOptions& options, const Tensor& y,
+                 const Tensor& stats) {
   SoftmaxCall call(x, x.scalar_type(), y.scalar_type(), options);
   call.bind(call.params.x, x);
   call.bind(call.params.y, y);
@@ -119,8 +120,9 @@ std::tuple<Tensor, Tensor> softmax(const Tensor& x, const OptionalTensor& hide,
                                    double scale, std::optional<double> softcap, double dropout_p,
                                    WindowBound left, WindowBound right, bool top_left,
                                    std::optional<at::ScalarType> dtype) {
-  const ScoreOptions options{given(hide), given(bias), given(alibi_slopes), given(sink), given(seed),
-                             scale, softcap, dropout_p, std::move(left), std::move(right), top_left};
+  const ScoreOptions options{
+      given(hide), given(bias), given(alibi_slopes), given(sink),      given(seed), scale,
+      softcap,     dropout_p,   std::move(left),     std::move(right), top_left};
   const at::ScalarType y_type = dtype.value_or(x.scalar_type());
   check_floating(x, "x");
   check_result_type(x.scalar_type(), y_type);
@@ -139,8 +141,12 @@ std::tuple<Tensor, Tensor> softmax(const Tensor& x, const OptionalTensor& hide,
 
 void softmax_in_place(const Tensor& x, const OptionalTensor& hide, const OptionalTensor& bias,
                       double scale, WindowBound left, WindowBound right, bool top_left) {
-  ScoreOptions options{.hide = given(hide), .bias = given(bias), .scale = scale,
-                       .left = std::move(left), .right = std::move(right), .top_left = top_left};
+  ScoreOptions options{.hide = given(hide),
+                       .bias = given(bias),
+                       .scale = scale,
+                       .left = std::move(left),
+                       .right = std::move(right),
+                       .top_left = top_left};
   check_floating(x, "x");
   options.check(x);
   overwrite(x, "x", [&](const Tensor& target) {
@@ -157,13 +163,16 @@ std::tuple<Tensor, Tensor, Tensor> softmax_backward(
     std::optional<double> softcap, double dropout_p, WindowBound left, WindowBound right,
     bool top_left, std::optional<at::ScalarType> x_dtype, bool wants_x,
     at::OptionalSymIntArrayRef bias_shape) {
-  const ScoreOptions options{given(hide), given(bias), given(alibi_slopes), given(sink), given(seed),
-                             scale, softcap, dropout_p, std::move(left), std::move(right), top_left};
+  const ScoreOptions options{
+      given(hide), given(bias), given(alibi_slopes), given(sink),      given(seed), scale,
+      softcap,     dropout_p,   std::move(left),     std::move(right), top_left};
   const bool from_x = given(stats).defined();
-  const at::ScalarType x_type = from_x ? saved.scalar_type() : x_dtype.value_or(saved.scalar_type());
+  const at::ScalarType x_type =
+      from_x ? saved.scalar_type() : x_dtype.value_or(saved.scalar_type());
   const char* saved_name = from_x ? "x" : "y";
   check_floating(saved, saved_name);
-  check_like(grad, "grad", saved, saved_name, from_x ? std::nullopt : std::optional(saved.scalar_type()));
+  check_like(grad, "grad", saved, saved_name,
+             from_x ? std::nullopt : std::optional(saved.scalar_type()));
   check_result_type(x_type, grad.scalar_type());
   options.check(saved);
   if (from_x) check_stats(*stats, saved);
@@ -182,8 +191,8 @@ std::tuple<Tensor, Tensor, Tensor> softmax_backward(
   if (saved.numel() != 0) {
     // The bias gradient reads `grad` after grad_x is written.
     run_backward(with_adjacent_keys(grad, bias_shape ? Tensor() : result.x),
-                 with_adjacent_keys(saved), from_x ? stats->contiguous() : Tensor(), options, x_type,
-                 result);
+                 with_adjacent_keys(saved), from_x ? stats->contiguous() : Tensor(), options,
+                 x_type, result);
   } else if (result.sink.defined()) {
     result.sink.zero_();
   }
@@ -219,10 +228,11 @@ TORCH_LIBRARY(warpmax, library) {
   define("softmax_",
          "(Tensor(a!) x, Tensor? hide, Tensor? bias, float scale, " + window + ") -> ()",
          softmax_in_place);
-  define("softmax_backward",
-         "(Tensor grad, Tensor saved, Tensor? stats, " + options +
-             ", ScalarType? x_dtype, bool wants_x, SymInt[]? bias_shape) -> (Tensor, Tensor, Tensor)",
-         softmax_backward);
+  define(
+      "softmax_backward",
+      "(Tensor grad, Tensor saved, Tensor? stats, " + options +
+          ", ScalarType? x_dtype, bool wants_x, SymInt[]? bias_shape) -> (Tensor, Tensor, Tensor)",
+      softmax_backward);
   define("softmax_backward_into", "(Tensor grad, Tensor y, float scale, Tensor(a!) out) -> ()",
          softmax_backward_into);
 }

@@ -19,8 +19,8 @@ std::tuple<Tensor, Tensor> softmax(const Tensor& x, const OptionalTensor& hide,
 void softmax_in_place(const Tensor& x, const OptionalTensor& hide, const OptionalTensor& bias,
                       double scale, WindowBound left, WindowBound right, bool top_left);
 
-// `saved` is x if `stats` is given, and y otherwise. Returns the gradients of x (if `wants_x`), of a
-// bias of `bias_shape` (if given) and of the sink, row by row (if there is one).
+// `saved` is x if `stats` is given, and y otherwise. Returns the gradients of x (if `wants_x`), of
+// a bias of `bias_shape` (if given) and of the sink, row by row (if there is one).
 std::tuple<Tensor, Tensor, Tensor> softmax_backward(
     const Tensor& grad, const Tensor& saved, const OptionalTensor& stats,
     const OptionalTensor& hide, const OptionalTensor& bias, const OptionalTensor& alibi_slopes,

@@ -61,9 +61,7 @@ def dimension(dim: int, x: Tensor) -> int:
         raise TypeError(f"dim got {type(dim).__name__}; it takes an int")
     rank = max(x.dim(), 1)
     if not -rank <= dim < rank:
-        raise ValueError(
-            f"dim got {dim}; for shape {list(x.shape)} it takes {-rank} to {rank - 1}"
-        )
+        raise ValueError(f"dim got {dim}; for shape {list(x.shape)} it takes {-rank} to {rank - 1}")
     return int(dim) % rank - rank
 
 

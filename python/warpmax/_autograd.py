@@ -55,16 +55,13 @@ def softmax_backward(
 ) -> tuple[Any, Any, Any]:
     """The gradients of x, the bias and, row by row, the sink; None where there is none."""
     arguments = (grad, saved, stats, *options, x_dtype, wants_x, bias_shape)
-    gradients: tuple[Any, Any, Any]
     if _functorch_active() or forward_ad._current_level >= 0:
         call = _traced().softmax_backward if _in_dynamo() else TransformableBackward.apply
-        gradients = call(*arguments)
-    elif torch.is_grad_enabled() or torch.compiler.is_compiling():
-        gradients = _ops.softmax_backward(*arguments)
-    else:
-        with torch._C._AutoDispatchBelowAutograd():
-            gradients = _ops.softmax_backward(*arguments)
-    return gradients
+        return call(*arguments)
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return _ops.softmax_backward(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return _ops.softmax_backward(*arguments)
 
 
 def _traced() -> Any:
@@ -101,7 +98,17 @@ def _softmax_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Mayb
     ctx.bias_shape = None if options.bias is None else options.bias.shape
     ctx.set_materialize_grads(False)
     if stats is None:
-        _save(ctx, Options(*[None] * TENSOR_OPTIONS, *options[TENSOR_OPTIONS:]), y, None)
+        _save(
+            ctx,
+            Options(
+                scale=options.scale,
+                left=options.left,
+                right=options.right,
+                top_left=options.top_left,
+            ),
+            y,
+            None,
+        )
     else:
         ctx.mark_non_differentiable(stats)
         _save(ctx, options, x, stats)
@@ -131,7 +138,7 @@ def _backward_backward(
     """The second derivative, in differentiable PyTorch ops and ours.
 
     With probabilities p, and y after dropout, every first derivative is linear in the scores'
-    gradient `y * grad - p * dot`, where `dot = sum(y * grad)`. `weight` is what that is multiplied by.
+    gradient `y * grad - p * dot`, where `dot = sum(y * grad)`. `weight` multiplies that.
     """
     options, grad, saved, stats = _restore(ctx)
     work = torch.promote_types(saved.dtype, torch.float32)

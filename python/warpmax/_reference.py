@@ -23,7 +23,9 @@ def scores(
 ) -> Tensor:
     """The scores that enter the softmax, with -inf where hidden."""
     queries, keys = (1, 1, *x.shape)[-2:]
-    diagonal = torch.arange(queries, device=x.device) + (0 if align == "top_left" else keys - queries)
+    diagonal = torch.arange(queries, device=x.device) + (
+        0 if align == "top_left" else keys - queries
+    )
     offset = (torch.arange(keys, device=x.device) - diagonal[:, None]).reshape(x.shape[-2:])
 
     hidden = x == -torch.inf

@@ -58,7 +58,9 @@ def softmax(
     if softcap is not None:
         softcap = _arguments.number(softcap, "softcap")
     if hide is not None or bias is not None or alibi_slopes is not None or sink is not None:
-        _arguments.check_optional_tensors(hide=hide, bias=bias, alibi_slopes=alibi_slopes, sink=sink)
+        _arguments.check_optional_tensors(
+            hide=hide, bias=bias, alibi_slopes=alibi_slopes, sink=sink
+        )
         if alibi_slopes is not None and alibi_slopes.requires_grad:
             raise ValueError(
                 "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="
@@ -85,9 +87,21 @@ def softmax(
     kernel_dtype = dtype
     if dtype is not None and dtype != x.dtype:
         x, bias, kernel_dtype = _for_result_type(x, bias, dtype)
-    # Drawn here and on the device, so that the op is pure and a CUDA graph draws anew at each replay.
+    # Drawn here, on the device, so that the op is pure and each CUDA graph replay draws anew.
     seed = torch.randint(2**63 - 1, (), device=x.device) if 0 < dropout_p <= 1 else None
-    options = (hide, bias, alibi_slopes, sink, seed, scale, softcap, dropout_p, left, right, top_left)
+    options = (
+        hide,
+        bias,
+        alibi_slopes,
+        sink,
+        seed,
+        scale,
+        softcap,
+        dropout_p,
+        left,
+        right,
+        top_left,
+    )
     y = _autograd.softmax(x, options, kernel_dtype)
     return y if dtype is None else y.to(dtype)
 
@@ -153,8 +167,7 @@ def softmax_backward(
     _arguments.check_tensor(y, "y")
     scale = _arguments.number(scale, "scale")
     if out is None:
-        grad_x: Tensor = _autograd.softmax_backward(grad, y, None, _ops.Options(scale=scale))[0]
-        return grad_x
+        return _autograd.softmax_backward(grad, y, None, _ops.Options(scale=scale))[0]
     _arguments.check_tensor(out, "out")
     _refuse_gradients("softmax_backward with out=", "it without out=", grad=grad, y=y, out=out)
     _ops.softmax_backward_into(grad, y, scale, out)

@@ -31,7 +31,9 @@ class _Batch:
         if tensor is None:
             return None
         if tensor.dim() - (dim is not None) > self.sample_rank:
-            raise ValueError(f"{name} has more dimensions than the scores, which it must broadcast to")
+            raise ValueError(
+                f"{name} has more dimensions than the scores, which it must broadcast to"
+            )
         return tensor if dim is None else self.full(tensor, dim)
 
     def full(self, tensor: Tensor, dim: Dim) -> Tensor:
@@ -40,7 +42,9 @@ class _Batch:
 
     def written(self, tensor: Tensor, dim: Dim, name: str) -> Tensor:
         if dim is None:
-            raise ValueError(f"{name} is written in place, so vmap must map it if it maps any input")
+            raise ValueError(
+                f"{name} is written in place, so vmap must map it if it maps any input"
+            )
         return self.full(tensor, dim)
 
     def options(self, options: Options, dims: Sequence[Dim]) -> Options:
@@ -84,7 +88,9 @@ def _softmax(info: Any, dims: Sequence[Any], *arguments: Any) -> Results:
         return _loop(_ops.softmax, info, dims, arguments)
     batch = _Batch(info, x, dims[0])
     y, stats = _ops.softmax(batch.full(x, dims[0]), *batch.options(options, dims[1:]), dtype)
-    return _mapped(batch.result(y, batch.sample_rank), batch.result(stats, max(batch.sample_rank, 1)))
+    return _mapped(
+        batch.result(y, batch.sample_rank), batch.result(stats, max(batch.sample_rank, 1))
+    )
 
 
 def _softmax_backward(info: Any, dims: Sequence[Any], *arguments: Any) -> Results:

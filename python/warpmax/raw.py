@@ -23,10 +23,18 @@ scaled_softmax_forward: _Forward = _native.scaled_softmax_forward
 scaled_softmax_backward: _Backward = _native.scaled_softmax_backward
 scaled_masked_softmax_forward: _MaskedForward = _native.scaled_masked_softmax_forward
 scaled_masked_softmax_backward: _Backward = _native.scaled_masked_softmax_backward
-scaled_upper_triang_masked_softmax_forward: _Forward = _native.scaled_upper_triang_masked_softmax_forward
-scaled_upper_triang_masked_softmax_backward: _Backward = _native.scaled_upper_triang_masked_softmax_backward
-scaled_aligned_causal_masked_softmax_forward: _Forward = _native.scaled_aligned_causal_masked_softmax_forward
-scaled_aligned_causal_masked_softmax_backward: _Backward = _native.scaled_aligned_causal_masked_softmax_backward
+scaled_upper_triang_masked_softmax_forward: _Forward = (
+    _native.scaled_upper_triang_masked_softmax_forward
+)
+scaled_upper_triang_masked_softmax_backward: _Backward = (
+    _native.scaled_upper_triang_masked_softmax_backward
+)
+scaled_aligned_causal_masked_softmax_forward: _Forward = (
+    _native.scaled_aligned_causal_masked_softmax_forward
+)
+scaled_aligned_causal_masked_softmax_backward: _Backward = (
+    _native.scaled_aligned_causal_masked_softmax_backward
+)
 
 __all__ = [
     "scaled_aligned_causal_masked_softmax_backward",

@@ -76,7 +76,8 @@ TEST(Band, MatchesItsDefinition) {
 TEST(Divisor, AgreesWithDivision) {
   constexpr uint32_t kLargest = (1U << 31) - 1;
   for (const uint32_t divisor : {1U, 2U, 3U, 7U, 197U, 65536U, 65537U, 1U << 30, kLargest}) {
-    for (const uint32_t number : {0U, 1U, divisor - 1, divisor, 123456789U, kLargest - 1, kLargest}) {
+    for (const uint32_t number :
+         {0U, 1U, divisor - 1, divisor, 123456789U, kLargest - 1, kLargest}) {
       uint32_t quotient = number;
       EXPECT_EQ(Divisor(divisor).take_digit(quotient), number % divisor);
       EXPECT_EQ(quotient, number / divisor);

@@ -1,5 +1,5 @@
-// Every compiled softmax kernel, without PyTorch, against plain loops in double. The cases come from
-// the plan's own tables, so this is also the program to run under compute-sanitizer.
+// Every compiled softmax kernel, without PyTorch, against plain loops in double. The cases come
+// from the plan's own tables, so this is also the program to run under compute-sanitizer.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -140,7 +140,8 @@ Results run(const Case& test, const Inputs& in, std::set<KernelName>& reached) {
   const auto x = upload<X>(in.x, skew), bias = upload<X>(in.bias, skew), grad_x = upload<X>(poison);
   const auto y = upload<Y>(poison), grad = upload<Y>(in.grad, skew);
   const auto slope = upload<Acc>({test.slope()}), sink = upload<Acc>({test.sink()});
-  const auto stats = upload<Acc>(Numbers(2 * kRows, NAN)), row_dot = upload<Acc>(Numbers(kRows, NAN));
+  const auto stats = upload<Acc>(Numbers(2 * kRows, NAN)),
+             row_dot = upload<Acc>(Numbers(kRows, NAN));
   const auto grad_sink = upload<Acc>(Numbers(kRows, NAN));
   const auto grad_bias = upload<Acc>(Numbers(kQueries * keys));
   const DeviceBytes hide(in.hide, skew), seed(std::vector{kSeed});
@@ -215,7 +216,9 @@ class SoftmaxKernels : public ::testing::Test {
     const Inputs inputs(test.keys);
     const Results got = run<X, Y>(test, inputs, reached_);
     const Results want = expected(test, inputs, got.y);
-    const auto subnormal = [](auto type) { return std::is_same_v<decltype(type), __half> ? 0x1p-24 : 0; };
+    const auto subnormal = [](auto type) {
+      return std::is_same_v<decltype(type), __half> ? 0x1p-24 : 0;
+    };
     const double working = kTolerance<Accumulator<X>>;
     const double cancellation = working * *std::ranges::max_element(want.y);
     EXPECT_TRUE(close(got.y, want.y, kTolerance<Y>, subnormal(Y{})));

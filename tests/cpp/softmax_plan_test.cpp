@@ -34,7 +34,8 @@ void expect_sound(const Plan& plan, int64_t vectors, int max_cluster) {
 
 TEST(Plan, HoldsOrStreamsEveryRowWithinTheDevicesLimits) {
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFromY, Pass::kBackwardFromX}) {
-    for (const Variant variant : {Variant::kPlain, Variant::kRagged | Variant::kHide, Variant::kGeneral}) {
+    for (const Variant variant :
+         {Variant::kPlain, Variant::kRagged | Variant::kHide, Variant::kGeneral}) {
       for (const DType type : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
         for (const int max_cluster : {1, 8, 16}) {
           for (int64_t keys = 1; keys < int64_t{1} << 33; keys += keys / 50 + 1) {

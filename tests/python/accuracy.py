@@ -41,7 +41,9 @@ def _working_cost(x, options):
         _reference.scores(x, scale=options.get("scale", 1.0), softcap=options.get("softcap")),
         _reference.scores(zeros, bias=options.get("bias")),
         _reference.scores(
-            zeros, alibi_slopes=options.get("alibi_slopes"), align=options.get("align", "bottom_right")
+            zeros,
+            alibi_slopes=options.get("alibi_slopes"),
+            align=options.get("align", "bottom_right"),
         ),
     ]
     largest = torch.stack(terms).abs().where(shows, 0).nan_to_num(0, 0).amax(0)
@@ -50,7 +52,9 @@ def _working_cost(x, options):
 
 def _widened(options):
     return {
-        name: value.detach().double() if torch.is_tensor(value) and value.is_floating_point() else value
+        name: value.detach().double()
+        if torch.is_tensor(value) and value.is_floating_point()
+        else value
         for name, value in options.items()
     }
 
@@ -63,7 +67,9 @@ def assert_probabilities(y, x, factor=None, **options):
     assert torch.equal(y.isnan(), want.isnan())
     if y.numel() == 0:
         return
-    hidden = _reference.scores(wide, **{k: v for k, v in options.items() if k != "sink"}) == -torch.inf
+    hidden = (
+        _reference.scores(wide, **{k: v for k, v in options.items() if k != "sink"}) == -torch.inf
+    )
     assert not y[hidden].any(), "hidden positions are exactly 0"
 
     cost = _working_cost(wide, options)
@@ -102,8 +108,12 @@ def check_softmax(x, *, grad=None, dropout_p=0.0, dtype=None, **options):
     assert_probabilities(y, x, factor, **options)
 
     wide, wide_options = x.double(), _widened(options)
-    exact_y, exact = _gradients(lambda **a: plain_softmax(factor=factor, **a), grad, wide, wide_options)
-    _, plain = _gradients(lambda **a: plain_softmax(factor=factor, dtype=dtype, **a), grad, x, options)
+    exact_y, exact = _gradients(
+        lambda **a: plain_softmax(factor=factor, **a), grad, wide, wide_options
+    )
+    _, plain = _gradients(
+        lambda **a: plain_softmax(factor=factor, dtype=dtype, **a), grad, x, options
+    )
     if x.numel() == 0:
         assert all(torch.equal(got[name], plain[name]) for name in got)
         return y

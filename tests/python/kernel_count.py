@@ -17,6 +17,11 @@ def count_kernels(device):
             torch.cuda.synchronize()
     names = [event.name for event in profiler.events() if "warpmax::softmax" in event.name]
     if device == "cuda":
-        counts.update({way: sum(f"{way}_kernel" in n for n in names) for way in ("forward", "backward")})
+        counts.update(
+            {way: sum(f"{way}_kernel" in n for n in names) for way in ("forward", "backward")}
+        )
     else:
-        counts.update(forward=names.count("warpmax::softmax"), backward=names.count("warpmax::softmax_backward"))
+        counts.update(
+            forward=names.count("warpmax::softmax"),
+            backward=names.count("warpmax::softmax_backward"),
+        )

@@ -23,7 +23,9 @@ def leaf(*shape, device):
 
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize(
-    ("bias_shape", "with_sink"), [(None, False), ((2, 1, 4), False), ((3, 4), True), ((3, 1), True)], ids=str
+    ("bias_shape", "with_sink"),
+    [(None, False), ((2, 1, 4), False), ((3, 4), True), ((3, 1), True)],
+    ids=str,
 )
 def test_first_and_second_derivatives(device, name, bias_shape, with_sink):
     x = leaf(2, 3, 4, device=device)
@@ -35,7 +37,9 @@ def test_first_and_second_derivatives(device, name, bias_shape, with_sink):
 
     def function(x, bias, sink):
         torch.manual_seed(0)
-        return warpmax.softmax(x, bias=bias, sink=sink, hide=hide, alibi_slopes=slopes, **OPTIONS[name])
+        return warpmax.softmax(
+            x, bias=bias, sink=sink, hide=hide, alibi_slopes=slopes, **OPTIONS[name]
+        )
 
     assert gradcheck(function, (x, bias, sink))
     assert gradgradcheck(function, (x, bias, sink), fast_mode=device == "cuda")
@@ -50,7 +54,10 @@ def test_softmax_backward_is_differentiable(device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("softcap", [None, 3.0])
 def test_gradient_penalty_in_half_precision(device, dtype, softcap):
-    x, weight = randn(4, 9, device=device, dtype=torch.float16, spread=1.0), randn(4, 9, device=device)
+    x, weight = (
+        randn(4, 9, device=device, dtype=torch.float16, spread=1.0),
+        randn(4, 9, device=device),
+    )
 
     def penalty_gradient(x, dtype):
         y = warpmax.softmax(x.requires_grad_(), dtype=dtype, softcap=softcap, causal=True)

@@ -11,7 +11,9 @@ SHAPE = (2, 3, 4, 5)
 
 
 def zeros(*shape, dtype=torch.float32, requires_grad=False):
-    return lambda device: torch.zeros(shape, dtype=dtype, device=device, requires_grad=requires_grad)
+    return lambda device: torch.zeros(
+        shape, dtype=dtype, device=device, requires_grad=requires_grad
+    )
 
 
 BAD_SOFTMAX_ARGUMENTS = [
@@ -22,7 +24,11 @@ BAD_SOFTMAX_ARGUMENTS = [
     ({"dim": 0.5}, TypeError, "dim got float; it takes an int"),
     ({"dim": 1, "causal": True}, ValueError, "causal needs dim to be the last"),
     ({"dim": 1, "dropout_p": 0.1}, ValueError, "dropout_p needs dim to be the last"),
-    ({"dim": 1, "bias": zeros(7)}, ValueError, "bias got shape [7]; it must broadcast to the scores' shape [2, 3, 4, 5]"),
+    (
+        {"dim": 1, "bias": zeros(7)},
+        ValueError,
+        "bias got shape [7]; it must broadcast to the scores' shape [2, 3, 4, 5]",
+    ),
     ({"dtype": torch.int8}, TypeError, "dtype got torch.int8; it takes torch.float16,"),
     ({"scale": float("nan")}, ValueError, "scale got nan; it takes a number that is finite"),
     ({"scale": float("inf")}, ValueError, "scale got inf"),
@@ -36,43 +42,97 @@ BAD_SOFTMAX_ARGUMENTS = [
     ({"dropout_p": -0.1}, ValueError, "dropout_p got -0.1"),
     ({"dropout_p": float("nan")}, ValueError, "dropout_p got nan"),
     ({"hide": True}, TypeError, "hide got bool; it takes a torch.Tensor"),
-    ({"hide": zeros(5)}, TypeError, "hide got torch.float32; it takes torch.bool or torch.uint8. Pass an additive mask as bias="),
-    ({"hide": zeros(5, dtype=torch.int64)}, TypeError, "True = hidden. A tokenizer's attention_mask means the opposite, 1 = keep"),
+    (
+        {"hide": zeros(5)},
+        TypeError,
+        "hide got torch.float32; it takes torch.bool or torch.uint8. "
+        "Pass an additive mask as bias=",
+    ),
+    (
+        {"hide": zeros(5, dtype=torch.int64)},
+        TypeError,
+        "True = hidden. A tokenizer's attention_mask means the opposite, 1 = keep",
+    ),
     ({"hide": zeros(2, 5, dtype=torch.bool)}, ValueError, "pass hide[:, None, None, :]"),
-    ({"hide": zeros(1, *SHAPE, dtype=torch.bool)}, ValueError, "hide got shape [1, 2, 3, 4, 5]; it must broadcast to the scores' shape [2, 3, 4, 5]"),
-    ({"bias": zeros(5, dtype=torch.float16)}, TypeError, "bias got torch.float16; it takes the scores' torch.float32"),
+    (
+        {"hide": zeros(1, *SHAPE, dtype=torch.bool)},
+        ValueError,
+        "hide got shape [1, 2, 3, 4, 5]; it must broadcast to the scores' shape [2, 3, 4, 5]",
+    ),
+    (
+        {"bias": zeros(5, dtype=torch.float16)},
+        TypeError,
+        "bias got torch.float16; it takes the scores' torch.float32",
+    ),
     ({"bias": zeros(5, dtype=torch.bool)}, TypeError, "Pass a mask as hide="),
     ({"bias": zeros(4)}, ValueError, "bias got shape [4]; it must broadcast"),
     ({"bias": torch.zeros(5, device="meta")}, ValueError, "bias is on meta; it must be on"),
     ({"causal": "yes"}, TypeError, "causal got str; it takes True or False"),
     ({"window": 3}, TypeError, "window got 3; it takes a pair (left, right)"),
     ({"window": (1.5, 0)}, TypeError, "window got the bound 1.5; each bound is None or an int"),
-    ({"window": (3, -1), "causal": True}, ValueError, "window got the bound -1; each bound is None or at least 0"),
+    (
+        {"window": (3, -1), "causal": True},
+        ValueError,
+        "window got the bound -1; each bound is None or at least 0",
+    ),
     ({"align": "top"}, ValueError, "align got 'top'; it takes 'bottom_right' or 'top_left'"),
-    ({"alibi_slopes": zeros(4)}, ValueError, "alibi_slopes got shape [4]; for scores of shape [2, 3, 4, 5] it takes [H] = [3] or [B, H] = [2, 3]"),
-    ({"alibi_slopes": zeros(3, requires_grad=True)}, ValueError, "alibi_slopes requires a gradient"),
+    (
+        {"alibi_slopes": zeros(4)},
+        ValueError,
+        "alibi_slopes got shape [4]; for scores of shape [2, 3, 4, 5] "
+        "it takes [H] = [3] or [B, H] = [2, 3]",
+    ),
+    (
+        {"alibi_slopes": zeros(3, requires_grad=True)},
+        ValueError,
+        "alibi_slopes requires a gradient",
+    ),
     ({"alibi_slopes": zeros(3, dtype=torch.int64)}, TypeError, "alibi_slopes got torch.int64"),
-    ({"sink": zeros(2, 3)}, ValueError, "sink got shape [2, 3]; for scores of shape [2, 3, 4, 5] it takes [H] = [3]"),
+    (
+        {"sink": zeros(2, 3)},
+        ValueError,
+        "sink got shape [2, 3]; for scores of shape [2, 3, 4, 5] it takes [H] = [3]",
+    ),
     ({"sink": 1.0}, TypeError, "sink got float; it takes a torch.Tensor"),
 ]
 
 BAD_IN_PLACE_ARGUMENTS = [
-    ({"x": zeros(3, requires_grad=True)}, ValueError, "x requires a gradient, and softmax_ has none; call softmax"),
+    (
+        {"x": zeros(3, requires_grad=True)},
+        ValueError,
+        "x requires a gradient, and softmax_ has none; call softmax",
+    ),
     ({"bias": zeros(5, requires_grad=True)}, ValueError, "bias requires a gradient"),
-    ({"x": lambda device: torch.zeros(5, device=device).expand(2, 5)}, ValueError, "x overlaps itself (shape [2, 5], strides [0, 1])"),
-    ({"x": lambda device: torch.zeros(9, device=device).unfold(0, 4, 2)}, ValueError, "x overlaps itself"),
+    (
+        {"x": lambda device: torch.zeros(5, device=device).expand(2, 5)},
+        ValueError,
+        "x overlaps itself (shape [2, 5], strides [0, 1])",
+    ),
+    (
+        {"x": lambda device: torch.zeros(9, device=device).unfold(0, 4, 2)},
+        ValueError,
+        "x overlaps itself",
+    ),
     ({"hide": zeros(4, dtype=torch.bool)}, ValueError, "hide got shape [4]"),
 ]
 
 BAD_BACKWARD_ARGUMENTS = [
     ({"grad": zeros(5)}, ValueError, "grad got shape [5]; it takes y's shape [2, 3, 4, 5]"),
-    ({"grad": zeros(*SHAPE, dtype=torch.float16)}, TypeError, "grad got torch.float16; it takes y's torch.float32"),
+    (
+        {"grad": zeros(*SHAPE, dtype=torch.float16)},
+        TypeError,
+        "grad got torch.float16; it takes y's torch.float32",
+    ),
     ({"y": zeros(*SHAPE, dtype=torch.int32)}, TypeError, "y got torch.int32"),
     ({"y": None}, TypeError, "y got NoneType; it takes a torch.Tensor"),
     ({"out": zeros(5)}, ValueError, "out got shape [5]; it takes y's shape"),
     ({"out": zeros(*SHAPE, dtype=torch.float64)}, TypeError, "out got torch.float64"),
     ({"out": zeros(*SHAPE, requires_grad=True)}, ValueError, "out requires a gradient"),
-    ({"out": lambda device: torch.zeros(5, device=device).expand(SHAPE)}, ValueError, "out overlaps itself"),
+    (
+        {"out": lambda device: torch.zeros(5, device=device).expand(SHAPE)},
+        ValueError,
+        "out overlaps itself",
+    ),
 ]
 
 

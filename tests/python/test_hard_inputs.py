@@ -34,7 +34,9 @@ def test_every_narrow_width(device):
 def test_transposed_scores_and_expanded_mask(device):
     x = randn(2, 3, 40, 40, device=device, dtype=torch.float16).transpose(-1, -2)
     hide = random_mask(2, 1, 1, 40, device=device).expand(2, 3, 40, 40)
-    assert torch.equal(check_softmax(x, hide=hide), warpmax.softmax(x.contiguous(), hide=hide.contiguous()))
+    assert torch.equal(
+        check_softmax(x, hide=hide), warpmax.softmax(x.contiguous(), hide=hide.contiguous())
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"dropout_p": 0.5}], ids=str)
@@ -69,7 +71,9 @@ def test_masked_keys_lose_to_very_negative_scores(device):
     hide = torch.arange(128, device=device) % 2 == 0
     y = check_softmax(x, hide=hide)
     assert not y[:, hide].any()
-    torch.testing.assert_close(y, torch.softmax(x.masked_fill(hide, -torch.inf), -1), rtol=2e-5, atol=0)
+    torch.testing.assert_close(
+        y, torch.softmax(x.masked_fill(hide, -torch.inf), -1), rtol=2e-5, atol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
@@ -149,7 +153,9 @@ def test_hidden_garbage_changes_nothing(device, keys, dtype, extra):
 @pytest.mark.parametrize("dtype", TUNED_TYPES, ids=str)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("with_sink", [False, True])
-def test_visible_poison_stays_in_the_visible_part_of_its_row(device, keys, dtype, poison, with_sink):
+def test_visible_poison_stays_in_the_visible_part_of_its_row(
+    device, keys, dtype, poison, with_sink
+):
     x = randn(5, keys, device=device, dtype=dtype)
     hide = random_mask(5, keys, device=device)
     x[1, 20], hide[1, 20] = poison, False

@@ -22,19 +22,28 @@ def fill(scores, mask):
 
 def layer(module, dtype, mask_type, fused, scale=0.5, in_fp32=True, mask_func=fill, **more):
     halves = (dtype == torch.float16, dtype == torch.bfloat16)
-    return module.FusedScaleMaskSoftmax(*halves, mask_type, fused, mask_func, in_fp32, scale, **more)
+    return module.FusedScaleMaskSoftmax(
+        *halves, mask_type, fused, mask_func, in_fp32, scale, **more
+    )
 
 
 def value_and_grads(function, x, *others):
-    leaves = [t if t is None or t.dtype == torch.bool else t.detach().requires_grad_() for t in (x, *others)]
+    leaves = [
+        t if t is None or t.dtype == torch.bool else t.detach().requires_grad_()
+        for t in (x, *others)
+    ]
     y = function(*leaves)
     torch.manual_seed(1)
-    return y, *torch.autograd.grad(y, [t for t in leaves if t is not None and t.requires_grad], torch.randn_like(y))
+    return y, *torch.autograd.grad(
+        y, [t for t in leaves if t is not None and t.requires_grad], torch.randn_like(y)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("scale", [None, 0.5, 3])
-@pytest.mark.parametrize(("mask_type", "masked"), [("causal", False), ("padding", True), ("padding", False)])
+@pytest.mark.parametrize(
+    ("mask_type", "masked"), [("causal", False), ("padding", True), ("padding", False)]
+)
 def test_unchanged_megatron_runs_on_our_kernels(device, dtype, scale, mask_type, masked):
     x = randn(2, 2, 36, 36, device=device, dtype=dtype, spread=1.0)
     mask = random_mask(2, 1, 36, 36, device=device) if masked else None
@@ -54,7 +63,9 @@ def test_unchanged_megatron_runs_on_our_kernels(device, dtype, scale, mask_type,
 def test_fused_applies_everything_together(device, dtype, mask_type, shape, window_size):
     x, offset = randn(*shape, device=device, dtype=dtype), randn(3, device=device, dtype=dtype)
     mask = random_mask(shape[0], 1, *shape[2:], device=device)
-    y = layer(ours, dtype, mask_type, True, mask_func=None, window_size=window_size)(x, mask, offset)
+    y = layer(ours, dtype, mask_type, True, mask_func=None, window_size=window_size)(
+        x, mask, offset
+    )
     window = window_size and tuple(None if bound == -1 else bound for bound in window_size)
     causal = mask_type.name in CAUSAL_NAMES
     assert y.dtype == dtype
@@ -68,7 +79,9 @@ def test_fused_gradients_match_megatrons_unfused(device):
     with count_kernels(device) as counts:
         got = value_and_grads(layer(ours, x.dtype, AttnMaskType.causal, True), x, mask, offset)
     assert counts == {"forward": 1, "backward": 1}
-    want = value_and_grads(layer(theirs, x.dtype, AttnMaskType.causal, False), x, mask | future, offset)
+    want = value_and_grads(
+        layer(theirs, x.dtype, AttnMaskType.causal, False), x, mask | future, offset
+    )
     torch.testing.assert_close(got, want)
 
 
@@ -86,7 +99,12 @@ def test_unfused_is_megatrons_bit_for_bit(device, dtype, mask_type, scale, in_fp
                     continue  # Megatron makes those masks on the GPU
                 settings = {"mask_func": lambda s, m: s - 3 * m, "window_size": window_size}
                 got, want = (
-                    value_and_grads(layer(m, dtype, mask_type, False, scale, in_fp32, **settings), x, mask, offset)
+                    value_and_grads(
+                        layer(m, dtype, mask_type, False, scale, in_fp32, **settings),
+                        x,
+                        mask,
+                        offset,
+                    )
                     for m in (ours, theirs)
                 )
                 torch.testing.assert_close(got, want, rtol=0, atol=0)
@@ -109,7 +127,9 @@ def test_keeps_the_public_interface():
     for name in vars(theirs.FusedScaleMaskSoftmax):
         if name == "__init__" or not name.startswith("_"):
             original = parameters(getattr(theirs.FusedScaleMaskSoftmax, name))
-            assert parameters(getattr(ours.FusedScaleMaskSoftmax, name))[: len(original)] == original
+            assert (
+                parameters(getattr(ours.FusedScaleMaskSoftmax, name))[: len(original)] == original
+            )
     mine, original = (layer(m, torch.float16, AttnMaskType.causal, True) for m in (ours, theirs))
     assert vars(mine) == vars(original)
     assert mine.state_dict() == {}
@@ -135,7 +155,9 @@ def test_mask_types_go_by_name():
             layer(ours, x.dtype, unknown, True)
 
 
-@pytest.mark.parametrize("name", ["ScaledSoftmax", "ScaledMaskedSoftmax", "ScaledUpperTriangMaskedSoftmax"])
+@pytest.mark.parametrize(
+    "name", ["ScaledSoftmax", "ScaledMaskedSoftmax", "ScaledUpperTriangMaskedSoftmax"]
+)
 def test_functions(device, name):
     x = randn(2, 4, 4, device=device, dtype=torch.float64, spread=1.0).requires_grad_()
     mask = [random_mask(4, 4, device=device)] if name == "ScaledMaskedSoftmax" else []

@@ -9,7 +9,9 @@ import textwrap
 
 import pytest
 
-needs_megatron = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+needs_megatron = pytest.mark.skipif(
+    not importlib.util.find_spec("megatron"), reason="needs megatron-core"
+)
 
 
 def run(program, first_on_path=None):
@@ -61,7 +63,8 @@ def test_after_megatron_is_imported():
         assert not ours.patch(verbose=False).replaced
 
         earlier = Earlier(True, False, AttnMaskType.causal, True, None, True, None)
-        assert earlier(torch.zeros(2, 2, 32, 32).half(), None)[0, 0, 1, :3].tolist() == [0.5, 0.5, 0]
+        y = earlier(torch.zeros(2, 2, 32, 32).half(), None)
+        assert y[0, 0, 1, :3].tolist() == [0.5, 0.5, 0]
     """)
     assert "megatron.core.transformer.dot_product_attention.FusedScaleMaskSoftmax" in output
 

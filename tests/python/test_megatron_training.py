@@ -76,7 +76,12 @@ def train(kind, length, dtype, fused, documents=False, **settings):
             optimizer.zero_grad()
             loss = loss_of(kind, model, tokens.cuda(), documents)
             (loss * 64).backward()  # keeps fp16 gradients from underflowing
-            history.append((loss.item(), {n: p.grad.div_(64).float().clone() for n, p in model.named_parameters()}))
+            history.append(
+                (
+                    loss.item(),
+                    {n: p.grad.div_(64).float().clone() for n, p in model.named_parameters()},
+                )
+            )
             optimizer.step()
     return history, counts
 

@@ -114,7 +114,10 @@ def test_shared_rows_are_visited_in_runs(device):
 @pytest.mark.parametrize("shape", [(), (9,), (4, 9), (2, 3, 2, 4, 9), (2, 3, 4, 2, 3, 9)], ids=str)
 def test_ranks(device, shape):
     x = randn(*shape, device=device)
-    alternate = [size if dim % 2 == len(shape) % 2 - 1 or dim == len(shape) - 1 else 1 for dim, size in enumerate(shape)]
+    alternate = [
+        size if dim % 2 == len(shape) % 2 - 1 or dim == len(shape) - 1 else 1
+        for dim, size in enumerate(shape)
+    ]
     others = [1 if dim == 1 else size for dim, size in enumerate(shape)]
     heads = shape[-3] if len(shape) >= 3 else 1
     check_softmax(x)

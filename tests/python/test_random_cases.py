@@ -15,7 +15,9 @@ def laid_out(draw, tensor):
         return tensor
     order = draw(st.just(list(range(tensor.dim()))) | st.permutations(range(tensor.dim())))
     permuted = tensor.permute(order)
-    start, step, pad = draw(st.tuples(st.integers(0, 9), st.sampled_from([1, 1, 2]), st.integers(0, 9)))
+    start, step, pad = draw(
+        st.tuples(st.integers(0, 9), st.sampled_from([1, 1, 2]), st.integers(0, 9))
+    )
     end = start + permuted.shape[-1] * step
     gap = torch.nan if tensor.is_floating_point() else 1
     view = permuted.new_full((*permuted.shape[:-1], end + pad), gap)[..., start:end:step]
@@ -57,11 +59,15 @@ def cases(draw, device):
         "align": lambda: "top_left",
         "softcap": lambda: draw(st.sampled_from([0.5, 5.0, 50.0])),
         "alibi_slopes": slopes,
-        "sink": lambda: randn(heads, device=device, dtype=draw(st.sampled_from([dtype, torch.float32]))),
+        "sink": lambda: randn(
+            heads, device=device, dtype=draw(st.sampled_from([dtype, torch.float32]))
+        ),
         "dropout_p": lambda: draw(st.sampled_from([0.1, 0.5, 1.0])),
         "dtype": lambda: torch.float32 if dtype in HALF_TYPES else dtype,
     }
-    options = {name: makers[name]() for name in sorted(draw(st.sets(st.sampled_from(list(makers)))))}
+    options = {
+        name: makers[name]() for name in sorted(draw(st.sets(st.sampled_from(list(makers)))))
+    }
     x = laid_out(draw, randn(*shape, device=device, dtype=dtype))
     grad = laid_out(draw, randn(*shape, device=device, dtype=options.get("dtype", dtype)))
     return x, grad, options

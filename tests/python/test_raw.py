@@ -26,7 +26,9 @@ SURFACES = {
 def test_matches_softmax_on_transposed_input(device, surface, dtype, scale):
     stem, hides = SURFACES[surface]
     if stem:
-        forward, backward = (getattr(raw, f"{stem}_softmax_{way}") for way in ("forward", "backward"))
+        forward, backward = (
+            getattr(raw, f"{stem}_softmax_{way}") for way in ("forward", "backward")
+        )
     else:
         module = importlib.import_module(surface)
         forward, backward = module.forward, module.backward
@@ -62,7 +64,9 @@ def test_batch_per_block_divides_everything():
 
 def test_errors(device):
     x = torch.zeros(2, 3, 4, device=device)
-    with pytest.raises(ValueError, match=r"x got shape \[2, 3, 4\]; upper_triang takes \[N, S, S\]"):
+    with pytest.raises(
+        ValueError, match=r"x got shape \[2, 3, 4\]; upper_triang takes \[N, S, S\]"
+    ):
         raw.scaled_upper_triang_masked_softmax_forward(x, 1.0)
     with pytest.raises(TypeError, match=r"it takes torch\.bool or torch\.uint8"):
         raw.scaled_masked_softmax_forward(x, x, 1.0)

@@ -17,7 +17,9 @@ def op_options(kind, device):
     if kind == "from y":
         return _ops.Options(hide, bias, scale=0.5, right=0)
     slopes, sink = torch.rand(3, device=device), randn(3, device=device).requires_grad_()
-    return _ops.Options(hide, bias, slopes, sink, torch.tensor(7, device=device), 0.5, 4.0, 0.2, 3, 1)
+    return _ops.Options(
+        hide, bias, slopes, sink, torch.tensor(7, device=device), 0.5, 4.0, 0.2, 3, 1
+    )
 
 
 @pytest.mark.parametrize("kind", ["from y", "from x"])
@@ -51,7 +53,9 @@ def compiled_once():
 def test_compiles_once_for_all_shapes(device, compiled_once, extra):
     def function(x, hide, bias):
         window = (x.shape[-1] // 2, None)
-        return warpmax.softmax(x, scale=0.5, hide=hide, bias=bias, causal=True, window=window, **extra)
+        return warpmax.softmax(
+            x, scale=0.5, hide=hide, bias=bias, causal=True, window=window, **extra
+        )
 
     compiled = compiled_once(function, dynamic=True)
     for b, h, q, k in [(2, 3, 5, 17), (4, 6, 9, 40)]:
@@ -101,14 +105,22 @@ def test_export(device):
 def mapped_by_loop(function, in_dims, *inputs):
     size = next(t.shape[d] for t, d in zip(inputs, in_dims, strict=True) if d is not None)
     pairs = list(zip(inputs, in_dims, strict=True))
-    results = [function(*(t if d is None else t.select(d, i) for t, d in pairs)) for i in range(size)]
+    results = [
+        function(*(t if d is None else t.select(d, i) for t, d in pairs)) for i in range(size)
+    ]
     return [torch.stack(parts) for parts in zip(*results, strict=True)]
 
 
 @pytest.mark.parametrize("shape", [(6,), (5, 6), (2, 5, 6), (3, 2, 5, 6)], ids=str)
 @pytest.mark.parametrize(
     "in_dims",
-    [(0, None, None, None), (1, 0, 1, None), (None, 0, None, None), (None, None, 0, None), (0, None, None, 0)],
+    [
+        (0, None, None, None),
+        (1, 0, 1, None),
+        (None, 0, None, None),
+        (None, None, 0, None),
+        (0, None, None, 0),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("with_sink", [False, True])
@@ -116,7 +128,11 @@ def test_vmap_of_values_and_gradients(device, shape, in_dims, with_sink):
     heads = shape[-3] if len(shape) >= 3 else 1
 
     def make(sample, dim):
-        return randn(*sample, device=device) if dim is None else randn(4, *sample, device=device).movedim(0, dim)
+        return (
+            randn(*sample, device=device)
+            if dim is None
+            else randn(4, *sample, device=device).movedim(0, dim)
+        )
 
     x, hide, bias, sink = map(make, (shape, shape[-2:], shape[-1:], (heads,)), in_dims)
     slopes, weight = torch.rand(heads, device=device), randn(*shape, device=device)
@@ -156,7 +172,11 @@ def test_vmap_randomness(device):
 
 
 def test_vmap_of_in_place_forms(device):
-    x, grad, bias = randn(5, 3, 5, device=device), randn(5, 3, 5, device=device), randn(3, 5, device=device)
+    x, grad, bias = (
+        randn(5, 3, 5, device=device),
+        randn(5, 3, 5, device=device),
+        randn(3, 5, device=device),
+    )
     y = warpmax.softmax(x.transpose(0, 1), causal=True, bias=bias[:, None]).transpose(0, 1)
     torch.vmap(lambda t, b: warpmax.softmax_(t, causal=True, bias=b), (1, 0))(x, bias)
     torch.testing.assert_close(x, y)
@@ -167,7 +187,9 @@ def test_vmap_of_in_place_forms(device):
 
 def test_jacobian_and_hessian_by_reverse_mode(device):
     x = randn(5, device=device, dtype=torch.float64)
-    ours, theirs = (torch.func.jacrev(lambda t, f=f: f(t, -1)) for f in (warpmax.softmax, torch.softmax))
+    ours, theirs = (
+        torch.func.jacrev(lambda t, f=f: f(t, -1)) for f in (warpmax.softmax, torch.softmax)
+    )
     torch.testing.assert_close(ours(x), theirs(x))
     torch.testing.assert_close(torch.func.jacrev(ours)(x), torch.func.jacrev(theirs)(x))
 

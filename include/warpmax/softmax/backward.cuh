@@ -41,7 +41,8 @@ WARPMAX_DEVICE void write_grad_x(Fragment<Traits, GradientTerms>& fragment, cons
   fragment.for_each([&](auto& part, auto span) {
     Acc probability[span.kKeys], grad[span.kKeys];
     part.terms(row, span, probability, grad);
-    for_each_key(grad, [&](int k) { grad[k] = scale * score_gradient(probability[k], grad[k], dot); });
+    for_each_key(grad,
+                 [&](int k) { grad[k] = scale * score_gradient(probability[k], grad[k], dot); });
     store(row.result, span, grad);
   });
 }

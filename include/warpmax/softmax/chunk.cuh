@@ -99,11 +99,13 @@ class Chunk<Widest, Span, kFill, true> {
       if (span.shows()) gather<T>(address, source.key_stride);
     } else if (source.uses(Access::kShifted)) {
       const uint32_t extra = source.template misalignment<T>(span);
-      const char* words = ptx::opaque(source.template base<T>(span) - extra) + span.offset * sizeof(T);
+      const char* words =
+          ptx::opaque(source.template base<T>(span) - extra) + span.offset * sizeof(T);
       WARPMAX_UNROLL
       for (int w = 0; w < kWords<T>; ++w) ptx::load_if<4>(span.shows(), words + 4 * w, word_ + w);
       // The bytes past the last whole word are read exactly: the tensor may end with them.
-      if (sizeof(T) < 4) ptx::load_if<2>(span.shows() && extra >= 2, words + 4 * kWords<T>, &last_pair_);
+      if (sizeof(T) < 4)
+        ptx::load_if<2>(span.shows() && extra >= 2, words + 4 * kWords<T>, &last_pair_);
       if (sizeof(T) == 1) ptx::load_if<1>(span.shows(), address + N - 1, &last_byte_);
     } else {
       ptx::load_if<N * sizeof(T)>(span.shows(), address, word_);
@@ -142,7 +144,8 @@ class Chunk<Widest, Span, kFill, true> {
     }
   }
 
-  // Makes the next unpack() start from the packed words, so that its last results need no registers.
+  // Makes the next unpack() start from the packed words, so that its last results need no
+  // registers.
   WARPMAX_DEVICE void forget_unpacked() {
     if (sizeof(Widest) < 4) for_each_key(word_, [&](int w) { word_[w] += ptx::unknown_zero(); });
   }
@@ -187,7 +190,6 @@ class Chunk<Widest, Span, kFill, false> {
   WARPMAX_DEVICE void unpack(const Source&, const Span&, Value (&values)[N]) const {
     for_each_key(values, [&](int k) { values[k] = detail::element<T>(word_[k], 0); });
   }
-
 
  private:
   uint32_t word_[N][sizeof(Widest) == 8 ? 2 : 1];

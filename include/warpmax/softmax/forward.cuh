@@ -19,14 +19,16 @@ template <class Traits, class Acc>
 WARPMAX_DEVICE Acc exponentiate(Fragment<Traits, Scores>& fragment, Acc max) {
   Acc sum = 0;
   fragment.for_each([&](auto& scores, auto) {
-    for_each_key(scores.value, [&](int k) { sum += scores.value[k] = weight_of(scores.value[k], max); });
+    for_each_key(scores.value,
+                 [&](int k) { sum += scores.value[k] = weight_of(scores.value[k], max); });
   });
   return sum;
 }
 
 // Adds the sink to a row's weights and saves the statistics if they are wanted.
 template <class Traits, class Acc>
-WARPMAX_DEVICE RowStats<Acc> finish_stats(const Row<Traits>& row, int rank, WeightSum<Acc> weights) {
+WARPMAX_DEVICE RowStats<Acc> finish_stats(const Row<Traits>& row, int rank,
+                                          WeightSum<Acc> weights) {
   if (row.has_sink()) weights = weights.with_score(row.sink());
   const RowStats<Acc> stats{weights.max, inverse_of_sum(weights.sum)};
   if (row.params.stats && rank == 0 && !row.idle()) {

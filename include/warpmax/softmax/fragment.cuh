@@ -53,7 +53,8 @@ class Share {
   EdgeSpan edge_;
 };
 
-// A warp that the band hides entirely writes its zeros and leaves the group. Returns whether it did.
+// A warp that the band hides entirely writes its zeros and leaves the group. Returns whether it
+// did.
 template <class Traits>
 WARPMAX_DEVICE bool leave_if_hidden(const Row<Traits>& row, typename Traits::Group& group) {
   if (!group.may_abstain() || !Share<Traits>::stretch_is_hidden(row, group)) return false;

@@ -89,7 +89,8 @@ class BlockGroup {
 
     ptx::cluster_wait();  // every block has started and made its mailbox
     if (threadIdx.x < ptx::cluster_blocks()) {
-      ptx::send(threadIdx.x, &shared().from_block[ptx::cluster_rank()], of_block, &shared().mailbox);
+      ptx::send(threadIdx.x, &shared().from_block[ptx::cluster_rank()], of_block,
+                &shared().mailbox);
     }
     ptx::await_bytes(&shared().mailbox);  // all partials are here, so none arrives after we exit
     return add_up(shared().from_block, ptx::cluster_blocks());

@@ -92,7 +92,8 @@ struct Plan {
 
   // Vectors of a row that are in registers at once.
   constexpr int64_t capacity() const {
-    return int64_t{shape.vectors} * (shape.lanes != 0 ? shape.lanes : block_threads * cluster_blocks);
+    return int64_t{shape.vectors} *
+           (shape.lanes != 0 ? shape.lanes : block_threads * cluster_blocks);
   }
 
   constexpr int64_t blocks(int64_t row_slots) const {
@@ -125,7 +126,8 @@ constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
       const Plan plan{variant, shape, kWarpShapeThreads};
       if (plan.capacity() >= vectors) return plan;
     }
-    Plan best = block_plan(variant, tuned.block[0], vectors, tuned.block_threads, max_cluster_blocks);
+    Plan best =
+        block_plan(variant, tuned.block[0], vectors, tuned.block_threads, max_cluster_blocks);
     if (tuned.block[1].vectors != 0) {
       const Plan other =
           block_plan(variant, tuned.block[1], vectors, tuned.block_threads, max_cluster_blocks);

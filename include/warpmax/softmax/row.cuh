@@ -11,12 +11,11 @@ template <class Traits, class RowNumber = uint32_t>
 struct Row {
   using Acc = typename Traits::Acc;
   using Index = typename Traits::Index;
-  using Result = std::conditional_t<Traits::kPass == Pass::kForward, typename Traits::Y,
-                                    typename Traits::X>;
+  using Result =
+      std::conditional_t<Traits::kPass == Pass::kForward, typename Traits::Y, typename Traits::X>;
   using Input = Source<Access::kAligned, Traits::kGeneral ? Access::kShifted : Access::kAligned>;
-  using Option =
-      std::conditional_t<Traits::kGeneral, Source<Access::kAligned, Access::kStrided>,
-                         Source<Traits::kRagged ? Access::kShifted : Access::kAligned>>;
+  using Option = std::conditional_t<Traits::kGeneral, Source<Access::kAligned, Access::kStrided>,
+                                    Source<Traits::kRagged ? Access::kShifted : Access::kAligned>>;
 
   const Params& params;
   RowIndex<RowNumber> index;
@@ -81,7 +80,8 @@ struct Row {
   WARPMAX_DEVICE Span span_at(Index base) const {
     const Index end = Span::kWhole ? split.end() : keys;
     ptx::opaque(base);
-    Span span{base, 0, {-base, end - base}, {visible.begin - base, smaller(visible.end, end) - base}};
+    Span span{
+        base, 0, {-base, end - base}, {visible.begin - base, smaller(visible.end, end) - base}};
     ptx::opaque(span.inside.end);
     ptx::opaque(span.visible.begin);
     ptx::opaque(span.visible.end);

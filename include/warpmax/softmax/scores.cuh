@@ -66,7 +66,8 @@ class Scores {
   }
 
  private:
-  // A plain sum differs from apply_bias() only where it is NaN, and one test finds that for all keys.
+  // A plain sum differs from apply_bias() only where it is NaN, and one test finds that for all
+  // keys.
   WARPMAX_DEVICE void add_bias(const Acc (&bias)[N]) {
     Acc sum[N];
     Acc probe = 0;

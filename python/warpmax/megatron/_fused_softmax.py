@@ -40,7 +40,9 @@ def _window(window_size: Sequence[int] | None) -> Window | None:
     return left, right
 
 
-def _forward(ctx: Any, x: Tensor, mask: Tensor | None, scale: float | Tensor, causal: bool) -> Tensor:
+def _forward(
+    ctx: Any, x: Tensor, mask: Tensor | None, scale: float | Tensor, causal: bool
+) -> Tensor:
     y = softmax(x, scale=float(scale), hide=mask, causal=causal)
     ctx.save_for_backward(y)
     ctx.scale, ctx.causal = float(scale), causal
@@ -49,8 +51,7 @@ def _forward(ctx: Any, x: Tensor, mask: Tensor | None, scale: float | Tensor, ca
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
     options = Options(scale=ctx.scale, right=0 if ctx.causal else None)
-    grad_x: Tensor = _autograd.softmax_backward(grad, ctx.saved_tensors[0], None, options)[0]
-    return grad_x
+    return _autograd.softmax_backward(grad, ctx.saved_tensors[0], None, options)[0]
 
 
 class ScaledSoftmax(torch.autograd.Function):

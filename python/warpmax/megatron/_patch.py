@@ -57,7 +57,7 @@ def patch(*, verbose: bool = True) -> PatchReport:
     replaced = [entry for name in _APEX_MODULES for entry in _replace_apex_module(name)]
     out_of_reach = [
         "Transformer Engine layers, which have their own softmax: use the local layer spec",
-        "models already built, which keep Megatron's class and its limits: build them after patch()",
+        "models already built, which keep Megatron's class and its limits: patch() first",
     ]
     _HOOK.install()
     for module in filter(None, map(sys.modules.get, _MEGATRON_MODULES)):

@@ -1,0 +1,165 @@
+"""Checks, then times, softmax beside its peers, and writes a table, JSON and a chart."""
+
+import argparse
+import json
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import softmax_cells as cells
+import softmax_report as report
+import timing
+import torch
+from softmax_cells import SCALE, Cell, Inputs
+from softmax_contenders import CONTENDERS, Function, compiled
+from softmax_report import Record
+from torch import Tensor
+
+import warpmax
+from warpmax import _reference
+
+CHECKED_QUERIES = 64
+
+
+def check(name: str, inputs: Inputs, y: Tensor, grad_x: Tensor | None) -> None:
+    """Holds the last rows of the first and the last head against float64."""
+    for plane in (0, -1):
+        rows = (plane, plane, slice(-CHECKED_QUERIES, None))
+        x = inputs.x[rows].detach().double().requires_grad_()
+        hide, bias = (
+            t if t is None else t.expand(y.shape)[rows] for t in (inputs.hide, inputs.bias)
+        )
+        score = _reference.scores(x, scale=SCALE, hide=hide, bias=bias, causal=inputs.causal)
+        want = _reference.probabilities(score)
+        if inputs.dropout_p:
+            kept = y[rows] != 0
+            assert abs(kept.double().mean() - (1 - inputs.dropout_p)) < 0.02, (
+                f"{name}'s dropout rate"
+            )
+            want = want * kept / (1 - inputs.dropout_p)
+        (want_grad,) = torch.autograd.grad(want, x, inputs.grad[rows].double())
+
+        # The peers round the scaled scores to the input's type.
+        info = torch.finfo(y.dtype)
+        tolerance = max(info.eps, 2e-5) * (1 if name == "warpmax" else 4)
+        for got, exact in ((y, want), (grad_x, want_grad)):
+            if got is not None:
+                underflow = info.tiny * info.eps * exact.numel() ** 0.5
+                error = (got[rows] - exact).norm()
+                assert error <= tolerance * exact.norm() + underflow, f"{name} is wrong"
+
+
+def time_function(name: str, function: Function, inputs: Inputs) -> dict[str, float]:
+    seconds = (
+        timing.device_seconds
+        if inputs.x.is_cuda
+        else partial(timing.wall_seconds, calls=1, rounds=15)
+    )
+    y = function(inputs.x)
+    grad = inputs.grad.clone()  # Apex overwrites it
+
+    def backward() -> Tensor:
+        return torch.autograd.grad(y, inputs.x, grad, retain_graph=True)[0]
+
+    try:
+        grad_x = backward()
+    except RuntimeError:
+        if name != "Apex":  # whose backward stops at shorter rows than its forward
+            raise
+        grad_x = None
+    check(name, inputs, y.detach(), grad_x)
+    times = {"forward": seconds(lambda: function(inputs.x))}
+    return times if grad_x is None else {**times, "backward": seconds(backward)}
+
+
+def measure(cell: Cell, names: list[str], device: str, copy_rate: float | None = None) -> Record:
+    torch.manual_seed(0)
+    inputs = cell.inputs(device)
+    seconds = {
+        name: time_function(name, function, inputs)
+        for name in names
+        if (function := CONTENDERS[name](inputs)) is not None
+    }
+    dtype = str(cell.dtype).removeprefix("torch.")
+    record: Record = {"mode": cell.mode, "shape": cell.shape, "dtype": dtype, "seconds": seconds}
+    if copy_rate is not None:
+        least = dict(zip(report.DIRECTIONS, cells.least_bytes(inputs), strict=True))
+        record["target"] = cell.target()
+        record["share"] = {
+            name: {
+                way: round(100 * least[way] / copy_rate / time, 2) for way, time in times.items()
+            }
+            for name, times in seconds.items()
+        }
+    print(f"{cell.mode} {dtype} {cell.shape}: checked and timed", flush=True)
+    return record
+
+
+def precompile(cell: Cell) -> None:
+    """Fills torch.compile's cache on disk, which several processes do faster than one."""
+    inputs = cell.inputs("cuda")
+    torch.autograd.grad(compiled(inputs)(inputs.x), inputs.x, inputs.grad)
+
+
+def tiny_calls() -> dict[str, float]:
+    x = torch.randn(1, 4, 32, 32, device="cuda", dtype=torch.bfloat16)
+    hide = x > 0
+    calls: dict[str, timing.Work] = {
+        "`torch.softmax(x, -1)`": lambda: torch.softmax(x, -1),
+        "`warpmax.softmax(x)`": lambda: warpmax.softmax(x),
+        "`warpmax.softmax(x, scale=s, hide=m, causal=True)`": lambda: warpmax.softmax(
+            x, scale=SCALE, hide=hide, causal=True
+        ),
+    }
+    return {name: timing.wall_seconds(call, calls=2000) for name, call in calls.items()}
+
+
+def run_on_gpu(names: list[str]) -> Record:
+    results: Record = {"machine": timing.machine("cuda"), "tiny call": tiny_calls()}
+    # A process needs a core or two and up to 8 GiB of GPU memory.
+    workers = min(len(os.sched_getaffinity(0)) // 2, torch.cuda.mem_get_info()[0] // 2**33)
+    if "torch.compile" in names and workers > 1:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(precompile, cells.grid()))
+
+    rate = results["copy rate"] = timing.copy_rate()
+    results["grid"] = [measure(cell, names, "cuda", rate) for cell in cells.grid()]
+    for part, others in {
+        "float16": cells.grid(torch.float16),
+        "float32": cells.grid(torch.float32),
+        "between": cells.between(),
+    }.items():
+        results[part] = [measure(cell, ["warpmax"], "cuda", rate) for cell in others]
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cuda", "cpu"], default=default_device)
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    peers = [name for name in CONTENDERS if name != "warpmax"]
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="on the GPU")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    stem = arguments.out / f"softmax_{arguments.device}"
+
+    if arguments.device == "cuda":
+        results = run_on_gpu(["warpmax", *arguments.peers])
+        text = report.gpu_tables(results)
+    else:
+        records = [measure(cell, ["warpmax", "eager"], "cpu") for cell in cells.cpu_cells()]
+        results = {"machine": timing.machine("cpu"), "cpu": records}
+        text = report.cpu_table(results)
+    stem.with_suffix(".json").write_text(json.dumps(results) + "\n")
+    stem.with_suffix(".md").write_text(text)
+    if arguments.device == "cuda":
+        report.draw_chart(results, stem.with_suffix(".png"))
+    print(f"\n{text}\nWritten to {stem}.*")
+
+
+if __name__ == "__main__":
+    main()

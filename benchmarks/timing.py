@@ -1,0 +1,59 @@
+"""Timers, and the memory limit that times are held against."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Work = Callable[[], object]
+
+
+def device_seconds(work: Work, calls: int = 5, rounds: int = 5) -> float:
+    """The median GPU time of one call. The GPU is kept busy while a round's calls are queued, so
+    that the cost of launching them is hidden."""
+    work()
+    start = time.perf_counter()
+    work()
+    queue_cycles = int((time.perf_counter() - start) * calls * 4e9) + 1_000_000
+    times = []
+    for _ in range(rounds):
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(queue_cycles)
+        begin.record()
+        for _ in range(calls):
+            work()
+        end.record()
+        end.synchronize()
+        times.append(begin.elapsed_time(end) / 1e3 / calls)
+    return float(statistics.median(times))
+
+
+def wall_seconds(work: Work, calls: int, rounds: int = 7) -> float:
+    """The median wall time of one call, launch cost included."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times[1:])
+
+
+def copy_rate() -> float:
+    """Bytes read plus bytes written per second, in a device-to-device copy of 1 GiB."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_seconds(lambda: target.copy_(source), rounds=15)
+
+
+def machine(device: str) -> str:
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        capability = torch.backends.cpu.get_cpu_capability()
+        name = f"{platform.machine()} CPU, {capability}, {torch.get_num_threads()} threads"
+    return f"{name}, PyTorch {torch.__version__}"
