@@ -41,7 +41,7 @@ constexpr int vector_width(int y_element_size) { return larger(4, 16 / y_element
 struct Shape {
   int lanes = 0;      // of a warp, per row; 0: whole blocks
   int vectors = 0;    // per thread
-  int registers = 0;  // per thread, at most
+  int registers = 0;  // per thread, at most, on sm_90
   bool streams = false;
 
   constexpr bool operator==(const Shape&) const = default;
@@ -58,28 +58,52 @@ struct Tuning {
   constexpr Shape entry(int index) const { return index < 10 ? warp[index] : block[index - 10]; }
 };
 
-// Warp shapes step through the row length by half a power of two, so that at least two thirds of a
-// thread's vectors are in use. `registers` are for 3 vectors, `step` more for each further one.
-constexpr Tuning half_steps(int registers, int step, int block_vectors, int block_threads) {
-  const auto shape = [&](int lanes, int vectors) {
-    return Shape{lanes, vectors, smaller(128, registers + step * larger(vectors - 3, 0))};
-  };
-  return {{shape(4, 2), shape(4, 3), shape(4, 4), shape(8, 3), shape(8, 4), shape(16, 3),
-           shape(16, 4), shape(32, 3), shape(32, 4), block_vectors > 4 ? shape(32, 6) : Shape{}},
-          {shape(0, block_vectors), shape(0, block_vectors * 3 / 4)},
-          block_threads};
+// Registers for a thread of 2, 3, 4, 6 and 8 vectors; 0: no such shape. ptxas takes what it is
+// given, so these are the fewest that do not spill on sm_90.
+struct Registers {
+  int two, three, four, six = 0, eight = 0;
+  int more_for_four_lanes = 0;  // whose threads hold the most edge keys
+};
+
+// Shapes step through the row length by half a power of two, so that at least two thirds of a
+// thread's vectors are in use.
+constexpr Tuning half_steps(Registers r, int block_threads) {
+  const int more = r.more_for_four_lanes;
+  Tuning tuned{{{4, 2, r.two + more},
+                {4, 3, r.three + more},
+                {4, 4, r.four + more},
+                {8, 3, r.three},
+                {8, 4, r.four},
+                {16, 3, r.three},
+                {16, 4, r.four},
+                {32, 3, r.three},
+                {32, 4, r.four}},
+               {{0, 4, r.four}, {0, 3, r.three}},
+               block_threads};
+  if (r.eight != 0) {
+    tuned.warp[9] = {32, 6, r.six};
+    tuned.block[0] = {0, 8, r.eight};
+    tuned.block[1] = {0, 6, r.six};
+  }
+  return tuned;
 }
 
 constexpr Tuning tuning(Pass pass, Variant variant, int width) {
   if (variant == Variant::kGeneral) {
     const int vectors = 16 / width;
-    return {{{8, vectors, 128}, {32, vectors, 128}}, {{0, vectors, 128}}, 256};
+    const int registers = pass == Pass::kForward && width == 8 ? 96 : 128;
+    return {{{8, vectors, registers}, {32, vectors, registers}}, {{0, vectors, registers}}, 256};
   }
-  if (pass == Pass::kBackwardFromY) return half_steps(64, 8, 4, 256);
-  if (pass == Pass::kBackwardFromX) return half_steps(112, 16, 4, 256);
-  if (has(variant, Variant::kHide | Variant::kBias)) return half_steps(96, 16, 4, 256);
-  if (has(variant, Variant::kBias)) return half_steps(80, 16, 4, 256);
-  return half_steps(64, 16, 8, 128);
+  const bool ragged = has(variant, Variant::kRagged);
+  const bool both = has(variant, Variant::kHide | Variant::kBias);
+  if (pass == Pass::kBackwardFromY) return half_steps({48, 56, 64, 0, 0, ragged ? 8 : 0}, 256);
+  if (pass == Pass::kBackwardFromX) return half_steps({80, 96, both ? 112 : 104, 0, 0, 16}, 256);
+  if (both) return half_steps({64, 96, 96, 0, 0, 16}, 256);
+  if (has(variant, Variant::kBias)) {
+    return half_steps(ragged ? Registers{56, 64, 80, 0, 0, 16} : Registers{48, 56, 64}, 256);
+  }
+  return half_steps(ragged ? Registers{56, 64, 72, 96, 128, 8} : Registers{48, 56, 64, 80, 96},
+                    128);
 }
 
 inline constexpr Shape kStreamingShape{0, 2, 128, true};

@@ -18,7 +18,11 @@ struct KernelTraits {
   static constexpr Pass kPass = kPassOf;
   static constexpr int kWidth = vector_width(sizeof(Y));
   static constexpr int kVectors = kVectorsOf;
+#if __CUDA_ARCH__ == 900
   static constexpr int kRegisters = kRegistersOf;
+#else  // not tuned, so with room not to spill
+  static constexpr int kRegisters = smaller(kRegistersOf + 24, 128);
+#endif
 
   static constexpr bool kHide = has(kVariant, Variant::kHide);
   static constexpr bool kBias = has(kVariant, Variant::kBias);
