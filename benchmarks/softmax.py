@@ -52,26 +52,26 @@ def check(name: str, inputs: Inputs, y: Tensor, grad_x: Tensor | None) -> None:
 
 
 def time_function(name: str, function: Function, inputs: Inputs) -> dict[str, float]:
+    """Seconds by direction. A peer that refuses a direction, or gets it wrong, has no entry."""
     seconds = (
         timing.device_seconds
         if inputs.x.is_cuda
         else partial(timing.wall_seconds, calls=1, rounds=15)
     )
-    y = function(inputs.x)
     grad = inputs.grad.clone()  # Apex overwrites it
-
-    def backward() -> Tensor:
-        return torch.autograd.grad(y, inputs.x, grad, retain_graph=True)[0]
-
+    times = {}
     try:
-        grad_x = backward()
-    except RuntimeError:
-        if name != "Apex":  # whose backward stops at shorter rows than its forward
+        y = function(inputs.x)
+        check(name, inputs, y.detach(), None)
+        times["forward"] = seconds(lambda: function(inputs.x))
+        backward = partial(torch.autograd.grad, y, inputs.x, grad, retain_graph=True)
+        check(name, inputs, y.detach(), backward()[0])
+        times["backward"] = seconds(backward)
+    except (AssertionError, RuntimeError) as error:
+        if name == "warpmax":
             raise
-        grad_x = None
-    check(name, inputs, y.detach(), grad_x)
-    times = {"forward": seconds(lambda: function(inputs.x))}
-    return times if grad_x is None else {**times, "backward": seconds(backward)}
+        print(f"{name} fails: {str(error).splitlines()[0]}", flush=True)
+    return times
 
 
 def measure(cell: Cell, names: list[str], device: str, copy_rate: float | None = None) -> Record:

@@ -16,7 +16,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _shares(record: Record | None, name: str = "warpmax") -> str:
     shares = record["share"].get(name) if record else None
-    if not shares:
+    if shares is None:
         return ""
     return " / ".join(f"{shares[way]:.0f}" if way in shares else "fails" for way in DIRECTIONS)
 

@@ -101,6 +101,7 @@ class BlockGroup {
   WARPMAX_DEVICE void abstain() {
     publish(Partial{});
     ptx::block_arrive();
+    if (ptx::cluster_blocks() > 1) ptx::cluster_wait();  // pairs with the constructor's arrival
   }
 
  private:
