@@ -228,13 +228,13 @@ class SoftmaxKernels : public ::testing::Test {
   }
 
   // Runs rows that fill the shape exactly, and for blocks also a cluster of them.
-  void check_shape(Pass pass, Variant variant, Shape shape, int block_threads) {
+  void check_shape(Pass pass, Variant variant, Shape shape) {
     const auto run_threads = [&](int64_t threads) {
       const int64_t edges = has(variant, Variant::kRagged) ? kWidth - 1 : 0;
       check({variant, threads * shape.vectors * kWidth + edges, pass == Pass::kBackwardFromX});
     };
-    run_threads(shape.lanes != 0 ? shape.lanes : 2 * kWarpSize);
-    if (shape.lanes == 0) run_threads(block_threads + 2 * kWarpSize);
+    run_threads(shape.lanes != 0 ? shape.lanes : 3 * kWarpSize);
+    if (shape.lanes == 0) run_threads(kBlockShapeThreads + 2 * kWarpSize);
     EXPECT_TRUE(reached_.contains(name_of(pass, variant, shape)));
   }
 
@@ -257,7 +257,7 @@ TYPED_TEST(SoftmaxKernels, EveryResidentKernel) {
       const Tuning tuned = tuning(pass, variant, this->kWidth);
       for (int entry = 0; entry < Tuning::kEntries; ++entry) {
         const Shape shape = tuned.entry(entry);
-        if (shape.vectors != 0) this->check_shape(pass, variant, shape, tuned.block_threads);
+        if (shape.vectors != 0) this->check_shape(pass, variant, shape);
       }
     }
   }

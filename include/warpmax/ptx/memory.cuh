@@ -45,6 +45,12 @@ WARPMAX_DEVICE void opaque(int64_t& value) { asm("" : "+l"(value)); }
 // 0 in a one-dimensional grid. Adding it hides a value from ptxas too, for one instruction.
 WARPMAX_DEVICE uint32_t unknown_zero() { return blockIdx.y; }
 
+// ptxas moves loads down to their uses to save registers, which makes a thread wait for memory
+// several times over. It moves none past a branch, even this one that is never taken.
+WARPMAX_DEVICE void issue_loads_now() {
+  if (blockIdx.z != 0) __trap();
+}
+
 template <class T>
 WARPMAX_DEVICE T* opaque(T* global) {
   asm("" : "+l"(global));

@@ -74,6 +74,7 @@ class Fragment {
   // Issues all loads.
   WARPMAX_DEVICE Fragment(const Row<Traits>& row, const Share<Traits>& share) : share_(share) {
     for_each([&](auto& part, auto span) { part.load(row, span); });
+    if constexpr (Traits::kVectors > 4) ptx::issue_loads_now();  // fewer stay in place unaided
   }
 
   // Calls step(part, span) on every part, also on those outside the row or the band: they load

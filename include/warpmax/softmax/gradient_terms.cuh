@@ -62,11 +62,17 @@ class RecomputedTerms : public Scores<Traits, Span> {
   }
 
   template <class DrawsOf>
-  WARPMAX_DEVICE void drop(const Span& span, const Dropout& dropout, DrawsOf draws_of) {
+  WARPMAX_DEVICE void draw(const Span& span, const Dropout& dropout, DrawsOf draws_of) {
     if (!span.shows()) return;
     const auto draws = draws_of(span);
     for_each_key(grad_, [&](int k) {
-      grad_[k] = draws.keeps(k, dropout) ? grad_[k] * dropout.keep_scale.as<Acc>() : 0;
+      if (draws.keeps(k, dropout)) kept_ |= 1U << k;
+    });
+  }
+
+  WARPMAX_DEVICE void drop(const Dropout& dropout) {
+    for_each_key(grad_, [&](int k) {
+      grad_[k] = (kept_ >> k & 1) != 0 ? grad_[k] * dropout.keep_scale.as<Acc>() : 0;
     });
   }
 
@@ -87,6 +93,7 @@ class RecomputedTerms : public Scores<Traits, Span> {
 
  private:
   Chunk<typename Traits::Y, Span> packed_grad_;
+  uint32_t kept_ = 0;  // a bit per key
   Acc grad_[N];
 };
 
@@ -101,6 +108,10 @@ WARPMAX_DEVICE void prepare_terms(const Row<Traits, RowNumber>& row, Parts& part
     if (!row.params.band.bounded) return;
     parts.for_each([&](auto& part, auto span) { part.zero_outside_band(row, span); });
   } else {
+    if (row.has_dropout()) {  // first, while the loads are in flight
+      const auto draws_of = row.dropout_draws();
+      parts.for_each([&](auto& part, auto span) { part.draw(span, row.params.dropout, draws_of); });
+    }
     compute_scores(row, parts);
     const auto transform = [&](auto function) {
       parts.for_each([&](auto& part, auto) {
@@ -114,10 +125,10 @@ WARPMAX_DEVICE void prepare_terms(const Row<Traits, RowNumber>& row, Parts& part
     } else {
       transform([&](auto score) { return weight_of(score, stats.max) * stats.inverse_sum; });
     }
-    parts.for_each([&](auto& part, auto span) { part.unpack_grad(row, span); });
-    if (!row.has_dropout()) return;
-    const auto draws_of = row.dropout_draws();
-    parts.for_each([&](auto& part, auto span) { part.drop(span, row.params.dropout, draws_of); });
+    parts.for_each([&](auto& part, auto span) {
+      part.unpack_grad(row, span);
+      if (row.has_dropout()) part.drop(row.params.dropout);
+    });
   }
 }
 

@@ -70,7 +70,7 @@ class BlockGroup {
   WARPMAX_DEVICE BlockGroup() {
     if (ptx::cluster_blocks() == 1) return;
     if (threadIdx.x == 0) {
-      ptx::expect_bytes(&shared().mailbox, ptx::cluster_blocks() * sizeof(Partial));
+      ptx::expect_bytes(&shared().mailbox, (ptx::cluster_blocks() - 1) * sizeof(Partial));
     }
     __syncwarp();
     ptx::cluster_arrive();
@@ -84,16 +84,22 @@ class BlockGroup {
   WARPMAX_DEVICE Partial total(Partial of_warp) {
     publish(of_warp);
     ptx::block_sync();  // every warp's partial is written
-    const Partial of_block = add_up(shared().from_warp, blockDim.x / kWarpSize);
+    const uint32_t index = threadIdx.x % kPartials;
+    const Partial of_block = lane_sum<kPartials>(
+        index < blockDim.x / kWarpSize ? shared().from_warp[index].get() : Partial{});
     if (ptx::cluster_blocks() == 1) return of_block;
 
     ptx::cluster_wait();  // every block has started and made its mailbox
-    if (threadIdx.x < ptx::cluster_blocks()) {
+    if (threadIdx.x < ptx::cluster_blocks() && threadIdx.x != ptx::cluster_rank()) {
       ptx::send(threadIdx.x, &shared().from_block[ptx::cluster_rank()], of_block,
                 &shared().mailbox);
     }
     ptx::await_bytes(&shared().mailbox);  // all partials are here, so none arrives after we exit
-    return add_up(shared().from_block, ptx::cluster_blocks());
+    __syncwarp();
+    Partial partial = index == ptx::cluster_rank() ? of_block : Partial{};
+    if (index < ptx::cluster_blocks() && index != ptx::cluster_rank())
+      partial = shared().from_block[index].get();
+    return lane_sum<kPartials>(partial);
   }
 
   // A warp with nothing to add need not wait for the total. The first speaks for its block.
@@ -113,11 +119,6 @@ class BlockGroup {
   static WARPMAX_DEVICE void publish(Partial of_warp) {
     if (threadIdx.x % kWarpSize == 0) shared().from_warp[threadIdx.x / kWarpSize].set(of_warp);
     __syncwarp();
-  }
-
-  static WARPMAX_DEVICE Partial add_up(const ptx::Message<Partial>* partials, uint32_t count) {
-    const uint32_t index = threadIdx.x % kPartials;
-    return lane_sum<kPartials>(index < count ? partials[index].get() : Partial{});
   }
 };
 

@@ -51,7 +51,8 @@ inline KernelArgs make_kernel_args(const Params& params, Pass pass) {
 
 // Variants with time to spare do without an aligned twin, which saves compiling it.
 constexpr bool is_always_ragged(Variant variant, Pass pass) {
-  return pass == Pass::kBackwardFromX || has(variant, Variant::kHide | Variant::kBias);
+  if (has(variant, Variant::kHide | Variant::kBias)) return true;
+  return pass == Pass::kBackwardFromX && !has(variant, Variant::kBias);
 }
 
 // The variants that choose_variant() can return.

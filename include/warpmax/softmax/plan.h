@@ -48,43 +48,49 @@ struct Shape {
 };
 
 // A row gets the first warp shape that holds it. A longer one gets the first block shape, or the
-// second if that leaves clearly fewer threads idle. Unused entries have no vectors.
+// second if that leaves clearly fewer threads idle; one too long for a block gets the cluster shape
+// if there is one. Unused entries have no vectors.
 struct Tuning {
   Shape warp[10];
   Shape block[2];
-  int block_threads = 0;  // at most, until the cluster is full
+  Shape cluster;
 
-  static constexpr int kEntries = 12;
-  constexpr Shape entry(int index) const { return index < 10 ? warp[index] : block[index - 10]; }
+  static constexpr int kEntries = 13;
+  constexpr Shape entry(int index) const {
+    if (index < 10) return warp[index];
+    return index < 12 ? block[index - 10] : cluster;
+  }
 };
+
+// Threads of a block, at most, until its cluster is full.
+inline constexpr int kWarpShapeThreads = 64;
+inline constexpr int kBlockShapeThreads = 256;
+inline constexpr int kClusterShapeThreads = 128;
 
 // Registers for a thread of 2, 3, 4, 6 and 8 vectors; 0: no such shape. ptxas takes what it is
 // given, so these are the fewest that do not spill on sm_90.
 struct Registers {
   int two, three, four, six = 0, eight = 0;
-  int more_for_four_lanes = 0;  // whose threads hold the most edge keys
+  int more_for_edges = 0;  // where few lanes share a row, so each has more edge keys
 };
 
 // Shapes step through the row length by half a power of two, so that at least two thirds of a
 // thread's vectors are in use.
-constexpr Tuning half_steps(Registers r, int block_threads) {
-  const int more = r.more_for_four_lanes;
+constexpr Tuning half_steps(Registers r) {
+  const int more = r.more_for_edges;
   Tuning tuned{{{4, 2, r.two + more},
                 {4, 3, r.three + more},
                 {4, 4, r.four + more},
                 {8, 3, r.three},
-                {8, 4, r.four},
+                {8, 4, r.four + more / 2},
                 {16, 3, r.three},
                 {16, 4, r.four},
                 {32, 3, r.three},
                 {32, 4, r.four}},
                {{0, 4, r.four}, {0, 3, r.three}},
-               block_threads};
-  if (r.eight != 0) {
-    tuned.warp[9] = {32, 6, r.six};
-    tuned.block[0] = {0, 8, r.eight};
-    tuned.block[1] = {0, 6, r.six};
-  }
+               {}};
+  if (r.six != 0) tuned.warp[9] = {32, 6, r.six};
+  if (r.eight != 0) tuned.cluster = {0, 8, r.eight};
   return tuned;
 }
 
@@ -92,18 +98,20 @@ constexpr Tuning tuning(Pass pass, Variant variant, int width) {
   if (variant == Variant::kGeneral) {
     const int vectors = 16 / width;
     const int registers = pass == Pass::kForward && width == 8 ? 96 : 128;
-    return {{{8, vectors, registers}, {32, vectors, registers}}, {{0, vectors, registers}}, 256};
+    return {{{8, vectors, registers}, {32, vectors, registers}}, {{0, vectors, registers}}, {}};
   }
   const bool ragged = has(variant, Variant::kRagged);
-  const bool both = has(variant, Variant::kHide | Variant::kBias);
-  if (pass == Pass::kBackwardFromY) return half_steps({48, 56, 64, 0, 0, ragged ? 8 : 0}, 256);
-  if (pass == Pass::kBackwardFromX) return half_steps({80, 96, both ? 112 : 104, 0, 0, 16}, 256);
-  if (both) return half_steps({64, 96, 96, 0, 0, 16}, 256);
-  if (has(variant, Variant::kBias)) {
-    return half_steps(ragged ? Registers{56, 64, 80, 0, 0, 16} : Registers{48, 56, 64}, 256);
+  const bool hide = has(variant, Variant::kHide);
+  const bool bias = has(variant, Variant::kBias);
+  if (pass == Pass::kBackwardFromY) return half_steps({48, 56, 64, 0, 0, ragged ? 16 : 0});
+  if (pass == Pass::kBackwardFromX) {
+    if (!ragged) return half_steps({64, 80, 96});
+    return hide && bias ? half_steps({96, 128, 128}) : half_steps({80, 96, 112, 0, 0, 16});
   }
-  return half_steps(ragged ? Registers{56, 64, 72, 96, 128, 8} : Registers{48, 56, 64, 80, 96},
-                    128);
+  if (hide && bias) return half_steps({64, 96, 96, 0, 0, 16});
+  if (!ragged) return half_steps({48, 56, 64, bias ? 0 : 80, bias ? 0 : 96});
+  if (bias) return half_steps({56, 64, 72, 0, 0, 16});
+  return hide ? half_steps({48, 64, 72, 96, 112, 16}) : half_steps({48, 56, 64, 80, 96, 16});
 }
 
 inline constexpr Shape kStreamingShape{0, 2, 128, true};
@@ -136,10 +144,29 @@ constexpr Plan block_plan(Variant variant, Shape shape, int64_t vectors, int blo
   return {variant, shape, static_cast<int>(threads), static_cast<int>(blocks)};
 }
 
+constexpr Plan best_block_plan(Variant variant, const Tuning& tuned, int64_t vectors,
+                               int max_cluster_blocks) {
+  const auto plan = [&](Shape shape, int threads) {
+    return block_plan(variant, shape, vectors, threads, max_cluster_blocks);
+  };
+  // Idle threads keep registers from rows whose loads could be in flight.
+  const auto tighter = [&](Plan first, Plan second) {
+    return second.capacity() >= vectors && second.capacity() * 10 < first.capacity() * 9 ? second
+                                                                                         : first;
+  };
+  if (tuned.cluster.vectors != 0 &&
+      vectors > int64_t{tuned.block[0].vectors} * kBlockShapeThreads) {
+    return tighter(plan(tuned.cluster, kClusterShapeThreads),
+                   plan(tuned.cluster, kClusterShapeThreads + kWarpSize));
+  }
+  const Plan first = plan(tuned.block[0], kBlockShapeThreads);
+  return tuned.block[1].vectors == 0 ? first
+                                     : tighter(first, plan(tuned.block[1], kBlockShapeThreads));
+}
+
 // `max_cluster_blocks` is 1 on a GPU without clusters.
 constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
                          int max_cluster_blocks) {
-  constexpr int kWarpShapeThreads = 128;
   const int width = vector_width(size_of(y_type));
   const int64_t vectors = larger<int64_t>(keys / width, 1);
 
@@ -150,13 +177,7 @@ constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
       const Plan plan{variant, shape, kWarpShapeThreads};
       if (plan.capacity() >= vectors) return plan;
     }
-    Plan best =
-        block_plan(variant, tuned.block[0], vectors, tuned.block_threads, max_cluster_blocks);
-    if (tuned.block[1].vectors != 0) {
-      const Plan other =
-          block_plan(variant, tuned.block[1], vectors, tuned.block_threads, max_cluster_blocks);
-      if (other.capacity() >= vectors && other.capacity() * 9 < best.capacity() * 8) best = other;
-    }
+    const Plan best = best_block_plan(variant, tuned, vectors, max_cluster_blocks);
     if (best.capacity() >= vectors) return best;
   }
   return block_plan(Variant::kGeneral, kStreamingShape, vectors, kMaxBlockThreads,

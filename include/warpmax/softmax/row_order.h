@@ -11,7 +11,7 @@ namespace warpmax::softmax {
 inline constexpr int64_t kMaxRowsPerLaunch = int64_t{1} << 29;
 
 // Bytes of x between two uses of a shared row; with y, twice this must fit in L2.
-inline constexpr int64_t kReuseDistance = int64_t{1} << 22;
+inline constexpr int64_t kReuseDistance = int64_t{1} << 21;
 
 // Shorter runs would scatter the accesses to x and y.
 inline constexpr int64_t kMinRunBytes = int64_t{1} << 14;
