@@ -1,22 +1,11 @@
 #include "softmax.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/Version.h>
 
 #include "softmax_kernels.h"
 
 namespace warpmax::softmax::cpu_backend {
 namespace {
-
-// PyTorch's own choice, so ATEN_CPU_CAPABILITY applies here too.
-const Kernels& kernels() {
-#ifdef __x86_64__
-  static const std::string capability = at::get_cpu_capability();
-  if (capability == "AVX512") return kKernelsAVX512;
-  if (capability == "AVX2") return kKernelsAVX2;
-#endif
-  return kKernelsDEFAULT;
-}
 
 // Shares out `items` that together cover the scores once.
 template <class Work>

@@ -1,6 +1,7 @@
 // The single-threaded CPU kernels, of which there is a set for each instruction set.
 #pragma once
 
+#include "capability.h"
 #include "warpmax/softmax/bias_grad_params.h"
 
 namespace warpmax::softmax::cpu_backend {
@@ -12,8 +13,6 @@ struct Kernels {
   void (*bias_grad)(const Params&, const BiasGradParams&, int64_t begin, int64_t end);
 };
 
-extern const Kernels kKernelsDEFAULT;
-extern const Kernels kKernelsAVX2;
-extern const Kernels kKernelsAVX512;
+WARPMAX_DECLARE_KERNELS(Kernels)
 
 }  // namespace warpmax::softmax::cpu_backend

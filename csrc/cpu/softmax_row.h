@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "vectors.h"
+#include "row_scores.h"
 #include "warpmax/core/probability.h"
 #include "warpmax/softmax/params.h"
 
@@ -25,11 +25,7 @@ class Row {
         index_(index),
         visible_(params.band.visible(index.query, params.size[kKey])),
         x_(params.x ? params.x.row(index) : nullptr),
-        bias_(params.bias ? params.bias.row(index) : nullptr),
-        hide_(params.hide ? params.hide.row(index) : nullptr),
-        slope_(params.alibi_slopes ? params.alibi_slopes.row<Acc>(index) : nullptr),
-        scale_(params.scale.as<Acc>()),
-        softcap_(params.softcap.as<Acc>()) {}
+        rules_(params, index, params.band.diagonal) {}
 
   bool is_one_tile() const { return visible_.end - visible_.begin <= kTileKeys; }
 
@@ -45,32 +41,9 @@ class Row {
     }
   }
 
-  // The rules of core/score_rules.h, in order. Lanes past `count` are hidden.
+  // Lanes past `count` are hidden.
   WARPMAX_INLINE CappedScore<V> scores(int64_t key, int64_t count) const {
-    const V x = fill_from(count, load<Acc, X>(x_ + key * sizeof(X), count), hidden_score<Acc>());
-    CappedScore<V> result{scale_ > 0 ? apply_scale<true>(x, V(scale_)) : apply_scale(x, V(scale_)),
-                          V(1)};
-    V& score = result.score;
-    if (softcap_ != 0) {
-      result = apply_softcap(score, V(softcap_), V(params_.inverse_softcap.as<Acc>()));
-    }
-    if (bias_ != nullptr) {
-      const int64_t stride = params_.bias.strides.along[kKey];
-      const char* bias = bias_ + key * stride;
-      score = apply_bias(score, params_.bias_type == DType::kFloat32
-                                    ? load<Acc, float>(bias, count, stride)
-                                    : load<Acc, X>(bias, count, stride));
-    }
-    if (slope_ != nullptr) {
-      const auto offset = static_cast<Acc>(key - params_.band.diagonal - index_.query);
-      score = apply_alibi(score, V(*slope_), V::arange(offset, Acc(1)));
-    }
-    if (hide_ != nullptr) {
-      const int64_t stride = params_.hide.strides.along[kKey];
-      const V hide = load<Acc, uint8_t>(hide_ + key * stride, count, stride);
-      score = Math<V>::where(hide == V(0), score, hidden_score<V>());
-    }
-    return result;
+    return rules_.of(load<Acc, X>(x_ + key * sizeof(X), count), key, count);
   }
 
   // Sets values[k] = apply(values[k], kept) for the keys from `key` on.
@@ -102,11 +75,7 @@ class Row {
   RowIndex<int64_t> index_;
   KeyRange<int64_t> visible_;
   const char* x_;
-  const char* bias_;
-  const char* hide_;
-  const Acc* slope_;
-  Acc scale_;
-  Acc softcap_;
+  RowScores<X> rules_;
 };
 
 }  // namespace CPU_CAPABILITY

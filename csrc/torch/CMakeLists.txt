@@ -1,5 +1,6 @@
 Python_add_library(_C MODULE WITH_SOABI
-  module.cpp raw.cpp score_options.cpp softmax_call.cpp softmax_ops.cpp)
+  attention_call.cpp attention_inputs.cpp attention_ops.cpp module.cpp operands.cpp raw.cpp
+  score_options.cpp softmax_call.cpp softmax_ops.cpp)
 target_link_libraries(_C PRIVATE warpmax_cpu torch_python)
 set(built_with_cuda False)
 if(WARPMAX_WITH_CUDA)

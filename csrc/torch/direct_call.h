@@ -5,18 +5,21 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "softmax_ops.h"
-
 namespace warpmax::ops {
+
+// Each op that is called so specialises this with its name.
+template <auto kKernel>
+inline constexpr const char* kOpName = nullptr;
 
 template <auto kKernel, class Signature = std::remove_pointer_t<decltype(kKernel)>>
 struct DirectCall;
 
 template <auto kKernel, class Result, class... Args>
 struct DirectCall<kKernel, Result(Args...)> {
-  static Result call(const char* name, Args... args) {
-    static const auto op =
-        c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Result(Args...)>();
+  static Result call(Args... args) {
+    static const auto op = c10::Dispatcher::singleton()
+                               .findSchemaOrThrow(kOpName<kKernel>, "")
+                               .template typed<Result(Args...)>();
     const at::AutoDispatchBelowADInplaceOrView past_autograd;
     return op.call(std::forward<Args>(args)...);
   }

@@ -2,25 +2,15 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "direct_call.h"
+#include "attention_ops.h"
 #include "raw.h"
-
-namespace warpmax::ops {
-namespace {
-
-std::tuple<Tensor, Tensor> direct_softmax(
-    const Tensor& x, const OptionalTensor& hide, const OptionalTensor& bias,
-    const OptionalTensor& alibi_slopes, const OptionalTensor& sink, const OptionalTensor& seed,
-    double scale, std::optional<double> softcap, double dropout_p, const WindowBound& left,
-    const WindowBound& right, bool top_left, std::optional<at::ScalarType> dtype) {
-  return DirectCall<softmax>::call("warpmax::softmax", x, hide, bias, alibi_slopes, sink, seed,
-                                   scale, softcap, dropout_p, left, right, top_left, dtype);
-}
-
-}  // namespace
-}  // namespace warpmax::ops
+#include "softmax_ops.h"
 
 PYBIND11_MODULE(_C, module) {
-  module.def("softmax", torch::wrap_pybind_function_no_gil(warpmax::ops::direct_softmax));
+  using warpmax::ops::DirectCall;
+  module.def("softmax",
+             torch::wrap_pybind_function_no_gil(DirectCall<warpmax::ops::softmax>::call));
+  module.def("attention",
+             torch::wrap_pybind_function_no_gil(DirectCall<warpmax::ops::attend>::call));
   warpmax::ops::bind_raw(module);
 }

@@ -3,7 +3,7 @@
 
 #include <torch/csrc/Exceptions.h>
 
-#include "direct_call.h"
+#include "softmax_ops.h"
 
 namespace warpmax::ops {
 namespace {
@@ -23,8 +23,8 @@ WindowBound right_bound(Causal causal, const Tensor& scores, const char* name) {
 
 template <Causal kCausal>
 Tensor masked_forward(const Tensor& x, const OptionalTensor& mask, double scale) {
-  return std::get<0>(DirectCall<softmax>::call("warpmax::softmax", x, mask, {}, {}, {}, {}, scale,
-                                               {}, 0, {}, right_bound(kCausal, x, "x"), false, {}));
+  return std::get<0>(DirectCall<softmax>::call(x, mask, {}, {}, {}, {}, scale, {}, 0, {},
+                                               right_bound(kCausal, x, "x"), false, {}));
 }
 
 template <Causal kCausal>
@@ -34,9 +34,9 @@ Tensor forward(const Tensor& x, double scale) {
 
 template <Causal kCausal>
 Tensor backward(const Tensor& grad, const Tensor& y, double scale) {
-  return std::get<0>(DirectCall<softmax_backward>::call(
-      "warpmax::softmax_backward", grad, y, {}, {}, {}, {}, {}, {}, scale, {}, 0, {},
-      right_bound(kCausal, y, "y"), false, {}, true, std::nullopt));
+  return std::get<0>(DirectCall<softmax_backward>::call(grad, y, {}, {}, {}, {}, {}, {}, scale, {},
+                                                        0, {}, right_bound(kCausal, y, "y"), false,
+                                                        {}, true, std::nullopt));
 }
 
 template <Causal kCausal>

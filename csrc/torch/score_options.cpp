@@ -8,10 +8,6 @@
 namespace warpmax::ops {
 namespace {
 
-std::string name_of(at::ScalarType type) {
-  return "torch." + std::string(c10::getDtypeNames(type).first);
-}
-
 bool is_floating(at::ScalarType type) {
   return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
 }
@@ -28,53 +24,50 @@ bool broadcasts(c10::SymIntArrayRef shape, c10::SymIntArrayRef scores) {
 }
 
 // A dimension counted from the end; a missing one counts as 1.
-c10::SymInt size_from_end(const Tensor& x, int64_t place) {
-  return x.dim() >= place ? x.sym_size(x.dim() - place) : c10::SymInt(1);
+c10::SymInt size_from_end(const ScoresLike& scores, size_t place) {
+  return scores.shape.size() >= place ? scores.shape.end()[-static_cast<int64_t>(place)]
+                                      : c10::SymInt(1);
 }
 
-void check_device(const Tensor& tensor, const char* name, const Tensor& x) {
-  TORCH_CHECK_VALUE(tensor.device() == x.device(), name, " is on ", tensor.device(),
-                    "; it must be on ", x.device(), " with the scores");
-}
-
-void check_hide(const Tensor& hide, const Tensor& x) {
+void check_hide(const Tensor& hide, const ScoresLike& scores) {
   const at::ScalarType type = hide.scalar_type();
   TORCH_CHECK_TYPE(!at::isFloatingType(type), "hide got ", name_of(type),
                    "; it takes torch.bool or torch.uint8. Pass an additive mask as bias=");
   TORCH_CHECK_TYPE(type == at::kBool || type == at::kByte, "hide got ", name_of(type),
                    "; it takes torch.bool or torch.uint8, with True = hidden. A tokenizer's "
                    "attention_mask means the opposite, 1 = keep: pass attention_mask == 0");
-  check_device(hide, "hide", x);
-  check_broadcasts(hide.sym_sizes(), "hide", x.sym_sizes());
+  check_device(hide, "hide", scores.device);
+  check_broadcasts(hide.sym_sizes(), "hide", scores.shape);
 }
 
-void check_bias(const Tensor& bias, const Tensor& x) {
+void check_bias(const Tensor& bias, const ScoresLike& scores) {
   const at::ScalarType type = bias.scalar_type();
-  TORCH_CHECK_TYPE(type == x.scalar_type() || type == at::kFloat, "bias got ", name_of(type),
-                   "; it takes the scores' ", name_of(x.scalar_type()), " or torch.float32",
+  TORCH_CHECK_TYPE(type == scores.type || type == at::kFloat, "bias got ", name_of(type),
+                   "; it takes the scores' ", name_of(scores.type), " or torch.float32",
                    type == at::kBool ? ". Pass a mask as hide=" : "");
-  check_device(bias, "bias", x);
-  check_broadcasts(bias.sym_sizes(), "bias", x.sym_sizes());
+  check_device(bias, "bias", scores.device);
+  check_broadcasts(bias.sym_sizes(), "bias", scores.shape);
 }
 
-void check_per_head(const Tensor& tensor, const char* name, const Tensor& x, bool per_batch_too) {
+void check_per_head(const Tensor& tensor, const char* name, const ScoresLike& scores,
+                    bool per_batch_too) {
   check_floating(tensor, name);
-  check_device(tensor, name, x);
-  const c10::SymInt heads = size_from_end(x, 3);
-  const c10::SymInt batch = size_from_end(x, 4);
+  check_device(tensor, name, scores.device);
+  const c10::SymInt heads = size_from_end(scores, 3);
+  const c10::SymInt batch = size_from_end(scores, 4);
   const bool fits =
       (tensor.dim() == 1 || (per_batch_too && tensor.dim() == 2 &&
                              (equal(tensor.sym_size(0), batch) || equal(tensor.sym_size(0), 1)))) &&
       equal(tensor.sym_size(-1), heads);
   TORCH_CHECK_VALUE(fits, name, " got shape ", tensor.sym_sizes(), "; for scores of shape ",
-                    x.sym_sizes(), " it takes [H] = [", heads, "]",
+                    scores.shape, " it takes [H] = [", heads, "]",
                     per_batch_too ? c10::str(" or [B, H] = [", batch, ", ", heads, "]") : "");
 }
 
 }  // namespace
 
-void ScoreOptions::check(const Tensor& x) const {
-  const bool wide = x.scalar_type() == at::kDouble;
+void ScoreOptions::check(const ScoresLike& scores) const {
+  const bool wide = scores.type == at::kDouble;
   const double largest = wide ? DBL_MAX : FLT_MAX;
   const char* precision = wide ? "float64" : "float32";
   TORCH_CHECK_VALUE(std::abs(scale) <= largest, "scale got ", scale,
@@ -89,15 +82,24 @@ void ScoreOptions::check(const Tensor& x) const {
     TORCH_CHECK_VALUE(!bound || TORCH_GUARD_OR_TRUE(bound->sym_ge(0)), "window got the bound ",
                       *bound, "; each bound is None or at least 0");
   }
-  if (hide.defined()) check_hide(hide, x);
-  if (bias.defined()) check_bias(bias, x);
-  if (alibi_slopes.defined()) check_per_head(alibi_slopes, "alibi_slopes", x, true);
-  if (sink.defined()) check_per_head(sink, "sink", x, false);
+  if (hide.defined()) check_hide(hide, scores);
+  if (bias.defined()) check_bias(bias, scores);
+  if (alibi_slopes.defined()) check_per_head(alibi_slopes, "alibi_slopes", scores, true);
+  if (sink.defined()) check_per_head(sink, "sink", scores, false);
   if (dropout_p != 0) {
     TORCH_CHECK_VALUE(seed.defined() && seed.scalar_type() == at::kLong && seed.dim() == 0,
                       "dropout takes a seed: a 0-dim torch.int64 tensor");
-    check_device(seed, "seed", x);
+    check_device(seed, "seed", scores.device);
   }
+}
+
+std::string name_of(at::ScalarType type) {
+  return "torch." + std::string(c10::getDtypeNames(type).first);
+}
+
+void check_device(const Tensor& tensor, const char* name, at::Device device) {
+  TORCH_CHECK_VALUE(tensor.device() == device, name, " is on ", tensor.device(), "; it must be on ",
+                    device, " with the scores");
 }
 
 void check_floating(const Tensor& tensor, const char* name) {
@@ -119,7 +121,7 @@ void check_like(const Tensor& tensor, const char* name, const Tensor& model, con
                    name_of(dtype.value_or(tensor.scalar_type())));
   TORCH_CHECK_VALUE(tensor.sym_sizes() == model.sym_sizes(), name, " got shape ",
                     tensor.sym_sizes(), "; it takes ", model_name, "'s shape ", model.sym_sizes());
-  check_device(tensor, name, model);
+  check_device(tensor, name, model.device());
 }
 
 void check_broadcasts(c10::SymIntArrayRef shape, const char* name, c10::SymIntArrayRef scores) {

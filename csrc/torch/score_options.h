@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 
 #include <optional>
 
@@ -11,6 +12,21 @@ namespace warpmax::ops {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using WindowBound = std::optional<c10::SymInt>;
+
+inline Tensor given(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+
+inline Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type) {
+  return at::empty_symint(shape, like.options().dtype(type));
+}
+
+// What the checks need to know of the scores, which attention never holds.
+struct ScoresLike {
+  c10::SymIntArrayRef shape;
+  at::ScalarType type;
+  at::Device device;
+
+  static ScoresLike of(const Tensor& x) { return {x.sym_sizes(), x.scalar_type(), x.device()}; }
+};
 
 // Absent tensors are undefined. Causal is a window whose right bound is 0.
 struct ScoreOptions {
@@ -29,9 +45,13 @@ struct ScoreOptions {
   // Whether the backward pass needs x and row statistics, because y does not say enough.
   bool needs_stats() const { return softcap.has_value() || sink.defined() || dropout_p != 0; }
 
-  // Raises unless the options suit scores like `x`.
-  void check(const Tensor& x) const;
+  // Raises unless the options suit the scores.
+  void check(const ScoresLike& scores) const;
 };
+
+std::string name_of(at::ScalarType type);
+
+void check_device(const Tensor& tensor, const char* name, at::Device device);
 
 void check_floating(const Tensor& tensor, const char* name);
 

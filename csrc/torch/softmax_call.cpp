@@ -5,45 +5,15 @@
 #include <algorithm>
 
 #include "cpu/softmax.h"
+#include "operands.h"
 #ifdef WARPMAX_WITH_CUDA
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
-
 #include "warpmax/softmax/cuda.h"
 #endif
 
 namespace warpmax::ops {
 namespace {
 
-using softmax::kBatch;
-using softmax::kHead;
-using softmax::kKey;
-using softmax::kQuery;
-
 constexpr int64_t kTrailingDims = 3;  // heads, queries, keys
-
-DType dtype_of(at::ScalarType type) {
-  if (type == at::kHalf) return DType::kFloat16;
-  if (type == at::kBFloat16) return DType::kBFloat16;
-  return type == at::kFloat ? DType::kFloat32 : DType::kFloat64;
-}
-
-int64_t bound_of(const WindowBound& bound) { return bound ? bound->expect_int() : kUnbounded; }
-
-Tensor converted(const Tensor& tensor, at::ScalarType type) {
-  return !tensor.defined() || tensor.scalar_type() == type ? tensor : tensor.to(type);
-}
-
-#ifdef WARPMAX_WITH_CUDA
-void check_launch(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or PyTorch's next launch would report it again
-  TORCH_CHECK(false, "warpmax could not launch a kernel: ", cudaGetErrorString(status),
-              status == cudaErrorNoKernelImageForDevice
-                  ? ". Reinstall it with TORCH_CUDA_ARCH_LIST naming this GPU"
-                  : "");
-}
-#endif
 
 }  // namespace
 
@@ -52,10 +22,7 @@ SoftmaxCall::SoftmaxCall(const Tensor& scores, at::ScalarType x_type, at::Scalar
     : device_(scores.device()),
       alibi_slopes_(converted(options.alibi_slopes, at::toOpMathType(x_type))),
       sink_(converted(options.sink, at::toOpMathType(x_type))) {
-#ifndef WARPMAX_WITH_CUDA
-  TORCH_CHECK(device_.is_cpu(), "this build of warpmax is CPU-only and got a tensor on ", device_,
-              "; reinstall it with nvcc on the PATH");
-#endif
+  check_back_end(device_);
   Dims sizes(std::max<int64_t>(0, kTrailingDims + 1 - scores.dim()), 1);
   sizes.append(scores.sizes().begin(), scores.sizes().end());
   leading_sizes_.assign(sizes.begin(), sizes.end() - kTrailingDims);
@@ -70,25 +37,16 @@ SoftmaxCall::SoftmaxCall(const Tensor& scores, at::ScalarType x_type, at::Scalar
 
   params.x_type = dtype_of(x_type);
   params.y_type = dtype_of(y_type);
-  if (options.bias.defined()) params.bias_type = dtype_of(options.bias.scalar_type());
-  params.scale = Real(options.scale);
-  if (options.softcap) {
-    params.softcap = Real(*options.softcap);
-    params.inverse_softcap = Real(1 / *options.softcap);
-  }
-  params.band = Band::make(params.size[kQuery], params.size[kKey], bound_of(options.left),
-                           bound_of(options.right), options.top_left);
-  if (options.dropout_p != 0) {
-    params.dropout = Dropout::make(static_cast<const uint64_t*>(options.seed.const_data_ptr()),
-                                   options.dropout_p);
-  }
+  set_scalars(params, options);
+  params.band = Band::make(params.size[kQuery], params.size[kKey], window_of(options));
+  params.dropout = Dropout::make(seed_of(options), options.dropout_p);
   bind(params.hide, options.hide);
   bind(params.bias, options.bias);
   bind(params.alibi_slopes, alibi_slopes_, 2);
   bind(params.sink, sink_, 2);
 }
 
-void SoftmaxCall::bind(softmax::View& view, const Tensor& tensor, int lacking) {
+void SoftmaxCall::bind(View& view, const Tensor& tensor, int lacking) {
   if (!tensor.defined()) return;
   Dims strides(leading_sizes_.size() + kTrailingDims, 0);
   const int64_t first = static_cast<int64_t>(strides.size()) - lacking - tensor.dim();
@@ -97,8 +55,7 @@ void SoftmaxCall::bind(softmax::View& view, const Tensor& tensor, int lacking) {
   }
   if (params.size[kKey] == 1) strides.back() = tensor.element_size();
 
-  // Results were just allocated or passed mutable_data_ptr(), so none is still copy-on-write.
-  view.data = const_cast<char*>(static_cast<const char*>(tensor.const_data_ptr()));
+  view.data = address_of(tensor);
   std::copy(strides.end() - kTrailingDims, strides.end(), view.strides.along + kHead);
   operands_.push_back({&view, Dims(strides.begin(), strides.end() - kTrailingDims)});
 }

@@ -22,7 +22,7 @@ class SoftmaxCall {
 
   // Points `view`, a member of this call, at a tensor that broadcasts against the scores without
   // their last `lacking` dimensions. An undefined tensor leaves it absent.
-  void bind(softmax::View& view, const Tensor& tensor, int lacking = 0);
+  void bind(View& view, const Tensor& tensor, int lacking = 0);
 
   void forward();
   void backward();  // with the bias gradient, if its sums are bound
@@ -31,8 +31,8 @@ class SoftmaxCall {
   using Dims = c10::SmallVector<int64_t, 8>;
 
   struct Operand {
-    softmax::View* view;  // null: the dropout position
-    Dims leading;         // strides before the head axis
+    View* view;    // null: the dropout position
+    Dims leading;  // strides before the head axis
   };
 
   template <class Launch>

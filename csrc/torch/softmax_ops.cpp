@@ -1,19 +1,12 @@
 #include "softmax_ops.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/empty.h>
-#include <torch/library.h>
 
+#include "registration.h"
 #include "softmax_call.h"
 
 namespace warpmax::ops {
 namespace {
-
-Tensor given(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
-
-Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type) {
-  return at::empty_symint(shape, like.options().dtype(type));
-}
 
 // `count` numbers of the working precision for each row.
 c10::SymDimVector per_row_shape(const Tensor& scores, int64_t count) {
@@ -126,7 +119,7 @@ std::tuple<Tensor, Tensor> softmax(const Tensor& x, const OptionalTensor& hide,
   const at::ScalarType y_type = dtype.value_or(x.scalar_type());
   check_floating(x, "x");
   check_result_type(x.scalar_type(), y_type);
-  options.check(x);
+  options.check(ScoresLike::of(x));
 
   Tensor y = allocate(x, x.sym_sizes(), y_type);
   Tensor stats = options.needs_stats() ? allocate_per_row(x, 2) : Tensor();
@@ -148,7 +141,7 @@ void softmax_in_place(const Tensor& x, const OptionalTensor& hide, const Optiona
                        .right = std::move(right),
                        .top_left = top_left};
   check_floating(x, "x");
-  options.check(x);
+  options.check(ScoresLike::of(x));
   overwrite(x, "x", [&](const Tensor& target) {
     options.hide = safe_from(target, options.hide);
     options.bias = safe_from(target, options.bias);
@@ -174,7 +167,7 @@ std::tuple<Tensor, Tensor, Tensor> softmax_backward(
   check_like(grad, "grad", saved, saved_name,
              from_x ? std::nullopt : std::optional(saved.scalar_type()));
   check_result_type(x_type, grad.scalar_type());
-  options.check(saved);
+  options.check(ScoresLike::of(saved));
   if (from_x) check_stats(*stats, saved);
   TORCH_CHECK_VALUE(from_x || !(options.needs_stats() || options.hide.defined() ||
                                 options.bias.defined() || options.alibi_slopes.defined()),
@@ -204,7 +197,7 @@ void softmax_backward_into(const Tensor& grad, const Tensor& y, double scale, co
   check_floating(y, "y");
   check_like(grad, "grad", y, "y", y.scalar_type());
   check_like(out, "out", y, "y", y.scalar_type());
-  options.check(y);
+  options.check(ScoresLike::of(y));
   overwrite(out, "out", [&](const Tensor& target) {
     run_backward(safe_from(target, with_adjacent_keys(grad)),
                  safe_from(target, with_adjacent_keys(y)), {}, options, y.scalar_type(),
@@ -212,29 +205,21 @@ void softmax_backward_into(const Tensor& grad, const Tensor& y, double scale, co
   });
 }
 
-TORCH_LIBRARY(warpmax, library) {
-  const std::string window = "SymInt? left, SymInt? right, bool top_left";
-  const std::string options =
-      "Tensor? hide, Tensor? bias, Tensor? alibi_slopes, Tensor? sink, Tensor? seed, float scale, "
-      "float? softcap, float dropout_p, " +
-      window;
-  const auto define = [&](const char* name, const std::string& signature, auto* function) {
-    library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
-    for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
-      library.impl(name, torch::dispatch(key, function));
-    }
-  };
-  define("softmax", "(Tensor x, " + options + ", ScalarType? dtype) -> (Tensor, Tensor)", softmax);
-  define("softmax_",
+TORCH_LIBRARY_FRAGMENT(warpmax, library) {
+  const std::string window = window_schema();
+  const std::string options = options_schema();
+  define(library, "softmax", "(Tensor x, " + options + ", ScalarType? dtype) -> (Tensor, Tensor)",
+         softmax);
+  define(library, "softmax_",
          "(Tensor(a!) x, Tensor? hide, Tensor? bias, float scale, " + window + ") -> ()",
          softmax_in_place);
   define(
-      "softmax_backward",
+      library, "softmax_backward",
       "(Tensor grad, Tensor saved, Tensor? stats, " + options +
           ", ScalarType? x_dtype, bool wants_x, SymInt[]? bias_shape) -> (Tensor, Tensor, Tensor)",
       softmax_backward);
-  define("softmax_backward_into", "(Tensor grad, Tensor y, float scale, Tensor(a!) out) -> ()",
-         softmax_backward_into);
+  define(library, "softmax_backward_into",
+         "(Tensor grad, Tensor y, float scale, Tensor(a!) out) -> ()", softmax_backward_into);
 }
 
 }  // namespace warpmax::ops

@@ -1,9 +1,9 @@
-// The softmax ops. One function serves the CPU, CUDA and, stopping after allocation, tracing.
-// Their derivatives and vmap rules are in Python.
+// The softmax ops. Their derivatives and vmap rules are in Python.
 #pragma once
 
 #include <tuple>
 
+#include "direct_call.h"
 #include "score_options.h"
 
 namespace warpmax::ops {
@@ -30,5 +30,10 @@ std::tuple<Tensor, Tensor, Tensor> softmax_backward(
     at::OptionalSymIntArrayRef bias_shape);
 
 void softmax_backward_into(const Tensor& grad, const Tensor& y, double scale, const Tensor& out);
+
+template <>
+inline constexpr const char* kOpName<softmax> = "warpmax::softmax";
+template <>
+inline constexpr const char* kOpName<softmax_backward> = "warpmax::softmax_backward";
 
 }  // namespace warpmax::ops

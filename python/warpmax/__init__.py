@@ -1,7 +1,8 @@
-"""Fused scaled, masked and causal softmax for PyTorch."""
+"""Fused scaled, masked and causal softmax, and flash attention, for PyTorch."""
 
 from . import megatron as megatron
 from . import raw as raw
+from ._attention import attention, attention_varlen
 from ._softmax import (
     scaled_masked_softmax,
     scaled_softmax,
@@ -14,6 +15,8 @@ from ._softmax import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "attention",
+    "attention_varlen",
     "scaled_masked_softmax",
     "scaled_softmax",
     "scaled_upper_triang_masked_softmax",

@@ -1,7 +1,7 @@
 """Checks on Python values. Shapes, dtypes, devices and ranges are checked by the ops."""
 
 import numbers
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -23,6 +23,17 @@ def check_optional_tensors(**values: object) -> None:
             check_tensor(value, name)
 
 
+def check_flag(value: bool, name: str) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} got {type(value).__name__}; it takes True or False")
+
+
+def integer(value: int, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+        raise TypeError(f"{name} got {type(value).__name__}; it takes an int")
+    return value
+
+
 def number(value: float, name: str) -> float:
     if type(value) is float or isinstance(value, torch.SymFloat):
         return value
@@ -35,8 +46,7 @@ def band(causal: bool, window: Window | None, align: Align) -> tuple[int | None,
     """The ops' `left`, `right` and `top_left`. Causal is a right bound of 0."""
     if align not in ("bottom_right", "top_left"):
         raise ValueError(f"align got {align!r}; it takes 'bottom_right' or 'top_left'")
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal got {type(causal).__name__}; it takes True or False")
+    check_flag(causal, "causal")
     left = right = None
     if window is not None:
         if not isinstance(window, tuple | list) or len(window) != 2:
@@ -55,10 +65,39 @@ def _window_bound(bound: int | None) -> int | None:
     return bound
 
 
+def score_options(
+    like: Tensor,
+    scale: float,
+    hide: Tensor | None,
+    bias: Tensor | None,
+    causal: bool,
+    window: Window | None,
+    align: Align,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sink: Tensor | None,
+    dropout_p: float,
+) -> tuple[Any, ...]:
+    """The ops' `Options`, as a plain tuple, which is cheaper."""
+    scale = number(scale, "scale")
+    dropout_p = number(dropout_p, "dropout_p")
+    bounds = band(causal, window, align)
+    if softcap is not None:
+        softcap = number(softcap, "softcap")
+    if hide is not None or bias is not None or alibi_slopes is not None or sink is not None:
+        check_optional_tensors(hide=hide, bias=bias, alibi_slopes=alibi_slopes, sink=sink)
+        if alibi_slopes is not None and alibi_slopes.requires_grad:
+            raise ValueError(
+                "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="
+            )
+    # Drawn here, on the device, so that the op is pure and each CUDA graph replay draws anew.
+    seed = torch.randint(2**63 - 1, (), device=like.device) if 0 < dropout_p <= 1 else None
+    return hide, bias, alibi_slopes, sink, seed, scale, softcap, dropout_p, *bounds
+
+
 def dimension(dim: int, x: Tensor) -> int:
     """`dim` counted from the end, as a negative number."""
-    if isinstance(dim, bool) or not isinstance(dim, numbers.Integral):
-        raise TypeError(f"dim got {type(dim).__name__}; it takes an int")
+    integer(dim, "dim")
     rank = max(x.dim(), 1)
     if not -rank <= dim < rank:
         raise ValueError(f"dim got {dim}; for shape {list(x.shape)} it takes {-rank} to {rank - 1}")

@@ -12,12 +12,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _ops
-from ._ops import TENSOR_OPTIONS, Options
+from ._ops import BIAS, SINK, TENSOR_OPTIONS, Options
 
 _functorch_active = torch._C._are_functorch_transforms_active
 _in_dynamo = torch.compiler.is_dynamo_compiling
-_BIAS = Options._fields.index("bias")
-_SINK = Options._fields.index("sink")
 
 MaybeTensor = Tensor | None
 
@@ -25,7 +23,7 @@ MaybeTensor = Tensor | None
 def softmax(x: Tensor, options: tuple[Any, ...], dtype: torch.dtype | None) -> Tensor:
     """`options` is an `Options`, or a plain tuple like one."""
     call: Callable[..., tuple[Tensor, MaybeTensor]]
-    bias, sink = options[_BIAS], options[_SINK]
+    bias, sink = options[BIAS], options[SINK]
     if _functorch_active():
         call = _traced().softmax if _in_dynamo() else TransformableSoftmax.apply
     elif torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(x):
@@ -82,7 +80,7 @@ def _restore(ctx: Any) -> tuple[Any, ...]:
 
 def _option_gradients(bias: MaybeTensor, sink: MaybeTensor) -> tuple[MaybeTensor, ...]:
     gradients: list[MaybeTensor] = [None] * len(Options._fields)
-    gradients[_BIAS], gradients[_SINK] = bias, sink
+    gradients[BIAS], gradients[SINK] = bias, sink
     return tuple(gradients)
 
 
@@ -119,11 +117,11 @@ def _softmax_backward(ctx: Any, grad: MaybeTensor, _: MaybeTensor) -> tuple[Mayb
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     options, saved, stats = _restore(ctx)
-    bias_shape = ctx.bias_shape if wants[_BIAS] else None
+    bias_shape = ctx.bias_shape if wants[BIAS] else None
     grad_x, grad_bias, grad_sink = softmax_backward(
         grad, saved, stats, options, ctx.x_dtype, wants_x, bias_shape
     )
-    grad_sink = _sum_per_head(grad_sink) if wants[_SINK] else None
+    grad_sink = _sum_per_head(grad_sink) if wants[SINK] else None
     return grad_x, *_option_gradients(grad_bias, grad_sink), None
 
 

@@ -12,10 +12,12 @@ softmax = torch.ops.warpmax.softmax.default
 softmax_in_place = torch.ops.warpmax.softmax_.default
 softmax_backward = torch.ops.warpmax.softmax_backward.default
 softmax_backward_into = torch.ops.warpmax.softmax_backward_into.default
+direct_attention = native.attention
+attention = torch.ops.warpmax.attention.default
 
 
 class Options(NamedTuple):
-    """The run of arguments that `softmax` and `softmax_backward` share."""
+    """The run of arguments that the ops share."""
 
     hide: Tensor | None = None
     bias: Tensor | None = None
@@ -31,3 +33,5 @@ class Options(NamedTuple):
 
 
 TENSOR_OPTIONS = Options._fields.index("scale")  # they come first
+BIAS = Options._fields.index("bias")
+SINK = Options._fields.index("sink")

@@ -1,7 +1,9 @@
-"""What `warpmax.softmax` computes, in plain PyTorch around `torch.softmax`: slow, and easy to read.
+"""What warpmax computes, in plain PyTorch around `torch.softmax`: slow, and easy to read.
 
-It works in `x`'s own type, so float64 input gives the reference and other input the baseline.
+It works in its input's own type, so float64 input gives the reference and other input the baseline.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,6 +62,41 @@ def probabilities(score: Tensor, sink: Tensor | None = None) -> Tensor:
     hidden = rows == -torch.inf
     y = torch.softmax(rows.masked_fill(hidden.all(-1, keepdim=True), 0), -1).masked_fill(hidden, 0)
     return (y if sink is None else y[..., :-1]).reshape(score.shape)
+
+
+def products(q: Tensor, k: Tensor) -> Tensor:
+    """`[B, H, Sq, Sk]`, where each key head serves a group of query heads."""
+    groups = q.unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
+    return torch.einsum("bqhgd,bkhd->bhgqk", groups, k).flatten(1, 2)
+
+
+def weighted_values(probs: Tensor, v: Tensor) -> Tensor:
+    groups = probs.unflatten(1, (v.shape[2], probs.shape[1] // v.shape[2]))
+    return torch.einsum("bhgqk,bkhd->bqhgd", groups, v).flatten(2, 3)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    sink: Tensor | None = None,
+    dropout_factor: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`out`, `lse` and `probs`. `dropout_factor` multiplies the probabilities."""
+    x = products(q, k)
+    score = scores(x, scale=q.shape[-1] ** -0.5 if scale is None else scale, **options)
+    probs = probabilities(score, sink)
+    if dropout_factor is not None:
+        probs = probs * dropout_factor.to(probs.dtype)
+    if sink is not None:
+        column = _per_head(sink, x).to(x.dtype).expand(*x.shape[:-1], 1)
+        score = torch.cat([score, column], -1)
+    empty = (score == -torch.inf).all(-1)
+    lse = score.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -torch.inf)
+    return weighted_values(probs, v), lse, probs
 
 
 def _per_head(values: Tensor, x: Tensor) -> Tensor:

@@ -52,19 +52,13 @@ def softmax(
                 [0.5000, 0.5000]])
     """
     _arguments.check_tensor(x, "x")
-    scale = _arguments.number(scale, "scale")
-    dropout_p = _arguments.number(dropout_p, "dropout_p")
-    left, right, top_left = _arguments.band(causal, window, align)
-    if softcap is not None:
-        softcap = _arguments.number(softcap, "softcap")
-    if hide is not None or bias is not None or alibi_slopes is not None or sink is not None:
-        _arguments.check_optional_tensors(
-            hide=hide, bias=bias, alibi_slopes=alibi_slopes, sink=sink
-        )
-        if alibi_slopes is not None and alibi_slopes.requires_grad:
-            raise ValueError(
-                "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="
-            )
+    kernel_dtype = dtype
+    if dtype is not None and dtype != x.dtype:
+        _arguments.check_optional_tensors(bias=bias)
+        x, bias, kernel_dtype = _for_result_type(x, bias, dtype)
+    options = _arguments.score_options(
+        x, scale, hide, bias, causal, window, align, softcap, alibi_slopes, sink, dropout_p
+    )
 
     if dim != -1 and (dim := _arguments.dimension(dim, x)) != -1:
         positional = {
@@ -84,24 +78,6 @@ def softmax(
         y = softmax(x.movedim(dim, -1), dtype=dtype, scale=scale, hide=hide, bias=bias)
         return y.movedim(-1, dim).contiguous()
 
-    kernel_dtype = dtype
-    if dtype is not None and dtype != x.dtype:
-        x, bias, kernel_dtype = _for_result_type(x, bias, dtype)
-    # Drawn here, on the device, so that the op is pure and each CUDA graph replay draws anew.
-    seed = torch.randint(2**63 - 1, (), device=x.device) if 0 < dropout_p <= 1 else None
-    options = (
-        hide,
-        bias,
-        alibi_slopes,
-        sink,
-        seed,
-        scale,
-        softcap,
-        dropout_p,
-        left,
-        right,
-        top_left,
-    )
     y = _autograd.softmax(x, options, kernel_dtype)
     return y if dtype is None else y.to(dtype)
 

@@ -134,7 +134,27 @@ def _softmax_backward_into(
     return None, None
 
 
+def _attention(info: Any, dims: Sequence[Any], *arguments: Any) -> Results:
+    """Samples join the batch, unless that would copy an option out to the scores' size."""
+    q, k, v, offsets = arguments[:4]
+    options = Options(*arguments[9:-2])
+    per_batch = [(options.hide, 4), (options.bias, 4), (options.alibi_slopes, 2)]
+    if (
+        offsets is not None
+        or options.seed is not None
+        or None in dims[:3]
+        or any(dim is not None for dim in dims[3:])
+        or any(t.dim() != 5 for t in (q, k, v))
+        or any(t is not None and t.dim() == rank and len(t) != 1 for t, rank in per_batch)
+    ):
+        return _loop(_ops.attention, info, dims, arguments)
+    q, k, v = (t.movedim(dim, 0) for t, dim in zip((q, k, v), dims, strict=False))
+    results = _ops.attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *arguments[3:])
+    return _mapped(*(r if r is None else r.unflatten(0, q.shape[:2]) for r in results))
+
+
 def register() -> None:
+    torch.library.register_vmap(_ops.attention, _attention)
     torch.library.register_vmap(_ops.softmax, _softmax)
     torch.library.register_vmap(_ops.softmax_backward, _softmax_backward)
     torch.library.register_vmap(_ops.softmax_in_place, _softmax_in_place)

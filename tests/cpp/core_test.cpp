@@ -48,7 +48,7 @@ TEST(Probability, NanReachesOnlyVisiblePositions) {
 
 void expect_band_matches_definition(int64_t queries, int64_t keys, int64_t left, int64_t right,
                                     bool top_left) {
-  const Band band = Band::make(queries, keys, left, right, top_left);
+  const Band band = Band::make(queries, keys, {left, right, top_left});
   for (int64_t query = 0; query < queries; ++query) {
     const auto whole = band.visible(query, keys);
     const auto sliced = band.for_queries(query, 1, keys).visible<int64_t>(0, keys);

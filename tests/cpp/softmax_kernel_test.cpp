@@ -54,7 +54,7 @@ struct Case {
   double slope() const { return general() ? 0x1p-17 : 0; }
   double sink() const { return from_x ? 0.5 : -INFINITY; }
   Dropout dropout(const uint64_t* seed) const { return Dropout::make(seed, from_x ? 0.25 : 0); }
-  Band band() const { return Band::make(kQueries, keys, left_bound, 0, false); }
+  Band band() const { return Band::make(kQueries, keys, {left_bound, 0}); }
 };
 
 // `hide` and the bias are shared by the heads. All values are exact in every type.

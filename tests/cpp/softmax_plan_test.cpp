@@ -20,7 +20,7 @@ Params scores(int64_t batch, int64_t heads, int64_t queries, int64_t keys) {
   params.x_type = params.y_type = params.bias_type = DType::kBFloat16;
   params.position_strides = {{heads * queries * keys, queries * keys, keys, 1}};
   params.x = params.y = {memory, {{2 * heads * queries * keys, 2 * queries * keys, 2 * keys, 2}}};
-  params.band = Band::make(queries, keys, kUnbounded, 0, false);
+  params.band = Band::make(queries, keys, {.right = 0});
   return params;
 }
 

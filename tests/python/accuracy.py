@@ -33,7 +33,7 @@ def plain_softmax(x, factor, sink=None, dtype=None, **options):
     return y * factor.to(y.dtype)
 
 
-def _working_cost(x, options):
+def working_cost(x, options):
     """Per row, the relative error that the working precision itself costs."""
     shows = _reference.scores(x, **{k: v for k, v in options.items() if k != "sink"}) > -torch.inf
     zeros = torch.zeros_like(x)
@@ -50,7 +50,7 @@ def _working_cost(x, options):
     return (largest.amax(-1, keepdim=True) if x.dim() else largest) * 2.0**-21
 
 
-def _widened(options):
+def widened(options):
     return {
         name: value.detach().double()
         if torch.is_tensor(value) and value.is_floating_point()
@@ -60,7 +60,7 @@ def _widened(options):
 
 
 def assert_probabilities(y, x, factor=None, **options):
-    options = _widened(options)
+    options = widened(options)
     wide = x.detach().double()
     want = plain_softmax(wide, torch.ones(()) if factor is None else factor, **options)
     assert y.shape == want.shape
@@ -72,7 +72,7 @@ def assert_probabilities(y, x, factor=None, **options):
     )
     assert not y[hidden].any(), "hidden positions are exactly 0"
 
-    cost = _working_cost(wide, options)
+    cost = working_cost(wide, options)
     underflow = torch.finfo(torch.float32).tiny * (1 if factor is None else factor.clamp_min(1))
     if x.dtype == torch.float64 and y.dtype == torch.float64:
         bound = want * (1e-13 + cost * 2.0**-29) + torch.finfo(torch.float64).tiny
@@ -107,7 +107,7 @@ def check_softmax(x, *, grad=None, dropout_p=0.0, dtype=None, **options):
     assert y.is_contiguous()
     assert_probabilities(y, x, factor, **options)
 
-    wide, wide_options = x.double(), _widened(options)
+    wide, wide_options = x.double(), widened(options)
     exact_y, exact = _gradients(
         lambda **a: plain_softmax(factor=factor, **a), grad, wide, wide_options
     )
@@ -120,7 +120,7 @@ def check_softmax(x, *, grad=None, dropout_p=0.0, dtype=None, **options):
 
     # Every gradient is a sum of the terms y * grad and p * sum(y * grad).
     summands = (exact_y * grad.double()).abs()
-    cost = _working_cost(wide, wide_options) * (2.0**-29 if x.dtype == torch.float64 else 1)
+    cost = working_cost(wide, wide_options) * (2.0**-29 if x.dtype == torch.float64 else 1)
     for name, want in exact.items():
         assert got[name].dtype == plain[name].dtype
         assert got[name].shape == want.shape

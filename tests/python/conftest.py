@@ -48,3 +48,14 @@ def _seeded_and_poisoned():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.cuda) for name in ("sm90", "sm80"))]
+)
+def backend(request, monkeypatch):
+    """The device, with attention sent to each of its kernels in turn."""
+    if request.param == "sm90" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setenv("WARPMAX_ATTENTION_KERNEL", request.param)
+    return "cpu" if request.param == "cpu" else "cuda"

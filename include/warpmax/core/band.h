@@ -24,6 +24,17 @@ struct KeyRange {
   }
 };
 
+// The keys shown on each side of the diagonal. Causal is `right == 0`.
+struct Window {
+  int64_t left = kUnbounded;
+  int64_t right = kUnbounded;
+  bool top_left = false;
+
+  WARPMAX_INLINE constexpr bool bounded() const {
+    return left != kUnbounded || right != kUnbounded;
+  }
+};
+
 // Query i is aligned with key i + diagonal and sees keys [i + begin, i + end).
 struct Band {
   int64_t diagonal = 0;
@@ -31,20 +42,17 @@ struct Band {
   int64_t end = 0;
   bool bounded = true;  // false: it hides nothing
 
-  // `left` and `right` are the window's bounds, or kUnbounded. Causal is `right == 0`.
-  static constexpr Band make(int64_t queries, int64_t keys, int64_t left, int64_t right,
-                             bool top_left) {
-    const int64_t diagonal = top_left ? 0 : keys - queries;
+  static WARPMAX_INLINE constexpr Band make(int64_t queries, int64_t keys, Window window) {
+    const int64_t diagonal = window.top_left ? 0 : keys - queries;
     const int64_t everything = queries + keys;
-    const Band band{diagonal, diagonal - smaller(left, everything),
-                    diagonal + smaller(right, everything) + 1,
-                    left != kUnbounded || right != kUnbounded};
+    const Band band{diagonal, diagonal - smaller(window.left, everything),
+                    diagonal + smaller(window.right, everything) + 1, window.bounded()};
     return band.for_queries(0, queries, keys);
   }
 
   // The band of queries [first, first + count), renumbered from 0. Its bounds are clamped, so they
   // fit any index type that holds count + keys.
-  constexpr Band for_queries(int64_t first, int64_t count, int64_t keys) const {
+  WARPMAX_INLINE constexpr Band for_queries(int64_t first, int64_t count, int64_t keys) const {
     return {diagonal + first, clamped(begin + first, -count, keys),
             clamped(end + first, -count, keys), bounded};
   }

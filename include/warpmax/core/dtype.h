@@ -19,6 +19,15 @@ WARPMAX_INLINE constexpr int size_of(DType type) {
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// Calls run<T>() with the element type, given a back end's two half types.
+template <class Float16, class BFloat16, class Run>
+auto dispatch_type(DType type, Run run) {
+  if (type == DType::kFloat16) return run.template operator()<Float16>();
+  if (type == DType::kBFloat16) return run.template operator()<BFloat16>();
+  return type == DType::kFloat32 ? run.template operator()<float>()
+                                 : run.template operator()<double>();
+}
+
 // A host number in both working precisions, so that no thread pays for a conversion from fp64.
 class Real {
  public:

@@ -50,12 +50,15 @@ class Divisor {
 
   WARPMAX_INLINE constexpr uint32_t value() const { return value_; }
 
+  WARPMAX_INLINE constexpr uint32_t quotient(uint32_t number) const {
+    return (high_product(number, magic_) + number) >> shift_;
+  }
+
   // Divides `number` in place and returns the remainder.
   WARPMAX_INLINE constexpr uint32_t take_digit(uint32_t& number) const {
-    const uint32_t quotient = (high_product(number, magic_) + number) >> shift_;
-    const uint32_t remainder = number - quotient * value_;
-    number = quotient;
-    return remainder;
+    const uint32_t dividend = number;
+    number = quotient(dividend);
+    return dividend - number * value_;
   }
 
  private:

@@ -12,6 +12,8 @@
 
 #ifdef __CUDA_ARCH__
 #define WARPMAX_UNROLL _Pragma("unroll")
+#define WARPMAX_NO_UNROLL _Pragma("unroll 1")
 #else
 #define WARPMAX_UNROLL
+#define WARPMAX_NO_UNROLL
 #endif

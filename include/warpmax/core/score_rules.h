@@ -40,11 +40,15 @@ WARPMAX_INLINE CappedScore<V> apply_softcap(V score, V cap, V inverse_cap) {
   return {unless_hidden(score, Math<V>::product(unit, cap)), V(1) - unit * unit};
 }
 
-// -inf on either side hides the position, even against NaN or +inf on the other.
+// -inf in the score or the bias hides the position, even against NaN or +inf in the other.
+template <class V>
+WARPMAX_INLINE V unless_either_hidden(V score, V bias, V sum) {
+  return Math<V>::where(Math<V>::either(is_hidden(score), is_hidden(bias)), hidden_score<V>(), sum);
+}
+
 template <class V>
 WARPMAX_INLINE V apply_bias(V score, V bias) {
-  return Math<V>::where(Math<V>::either(is_hidden(score), is_hidden(bias)), hidden_score<V>(),
-                        score + bias);
+  return unless_either_hidden(score, bias, score + bias);
 }
 
 // `offset` is the key's signed distance from the query's diagonal.

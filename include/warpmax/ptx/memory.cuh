@@ -1,5 +1,5 @@
-// Predicated global loads. Written in C++ they become branches, and the compiler then waits for one
-// load before it issues the next.
+// Predicated global accesses. Written in C++ they become branches, and the compiler then waits for
+// one load before it issues the next.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +37,22 @@ WARPMAX_DEVICE void load_if(bool wanted, const char* address, uint32_t* words) {
   }
 }
 
+template <class T>
+WARPMAX_DEVICE T load_or_zero(bool wanted, const T* address) {
+  uint32_t words[2] = {};
+  load_if<sizeof(T)>(wanted, reinterpret_cast<const char*>(address), words);
+  T value;
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+WARPMAX_DEVICE void store_if(bool wanted, void* address, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(
+          int{wanted}),
+      "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 // Hides where a value came from, so that the compiler computes it once and adds constants to it,
 // instead of deriving each sum from its ingredients.
 WARPMAX_DEVICE void opaque(int& value) { asm("" : "+r"(value)); }
@@ -49,6 +65,11 @@ WARPMAX_DEVICE uint32_t unknown_zero() { return blockIdx.y; }
 // several times over. It moves none past a branch, even this one that is never taken.
 WARPMAX_DEVICE void issue_loads_now() {
   if (blockIdx.z != 0) __trap();
+}
+
+// The same for arithmetic: all that leads to a value that is never negative comes before this.
+WARPMAX_DEVICE void finish_first(float value) {
+  if (value < 0) __trap();
 }
 
 template <class T>

@@ -6,61 +6,21 @@
 
 #include "warpmax/core/band.h"
 #include "warpmax/core/dropout.h"
-#include "warpmax/core/dtype.h"
+#include "warpmax/core/score_params.h"
 
 namespace warpmax::softmax {
 
-enum Axis : uint8_t { kBatch, kHead, kQuery, kKey };
-inline constexpr int kAxes = 4;
-
-template <class Index>
-struct RowIndex {
-  Index batch;
-  Index head;
-  Index query;
-};
-
-struct Strides {
-  int64_t along[kAxes] = {};
-
-  template <class Index>
-  WARPMAX_INLINE constexpr int64_t offset(RowIndex<Index> row) const {
-    return row.batch * along[kBatch] + row.head * along[kHead] + row.query * along[kQuery];
-  }
-};
-
-// A tensor seen as [batch, head, query, key]. Strides are in bytes, and 0 where it is broadcast.
-struct View {
-  char* data = nullptr;  // null: absent
-  Strides strides;
-
-  WARPMAX_INLINE constexpr explicit operator bool() const { return data != nullptr; }
-
-  template <class T = char, class Index>
-  WARPMAX_INLINE T* row(RowIndex<Index> index) const {
-    return reinterpret_cast<T*>(data + strides.offset(index));
-  }
-};
-
-// "Acc" below is fp32, or fp64 for fp64 input. x, y and their gradients have adjacent keys.
-struct Params {
+// x, y and their gradients have adjacent keys.
+struct Params : ScoreParams {
   int64_t size[kAxes] = {};
-  DType x_type = DType::kFloat32;     // of x and grad_x
-  DType y_type = DType::kFloat32;     // of y and grad_y: x_type, or fp32 for half input
-  DType bias_type = DType::kFloat32;  // x_type or fp32
+  DType x_type = DType::kFloat32;  // of x and grad_x
+  DType y_type = DType::kFloat32;  // of y and grad_y: x_type, or fp32 for half input
 
   View x;      // backward: present to recompute probabilities, with `stats` and the options
   View y;      // backward: present instead of x; then only `scale` and `band` apply
   View stats;  // RowStats<Acc> per row; forward: optional
 
-  Real scale{1.0};
-  Real softcap;  // 0: none
-  Real inverse_softcap;
-  View bias;
-  View alibi_slopes;  // Acc per row
-  View hide;          // bytes, nonzero = hidden
   Band band;
-  View sink;  // Acc per head
   Dropout dropout;
 
   // An element's dropout position is its index in the whole contiguous result. With dropout, y and
@@ -78,11 +38,6 @@ struct Params {
   template <class Index>
   WARPMAX_INLINE constexpr int64_t position(RowIndex<Index> row) const {
     return first_position + position_strides.offset(row);
-  }
-
-  template <class Acc, class Index>
-  WARPMAX_INLINE Acc sink_of(Index head) const {
-    return *sink.row<Acc>(RowIndex<Index>{0, head, 0});
   }
 
   WARPMAX_INLINE constexpr RowIndex<int64_t> row_index(int64_t row) const {

@@ -1,0 +1,30 @@
+// A thread's scratch matrix, and its products by ATen's GEMM.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace warpmax {
+
+// Row-major. It changes shape without allocating, which tiles of a few rows would notice.
+class Matrix {
+ public:
+  Matrix(at::ScalarType type, int64_t capacity);
+
+  void reshape(int64_t rows, int64_t columns);
+
+  template <class T>
+  T* row(int64_t index) const {
+    return static_cast<T*>(data_) + index * columns_;
+  }
+
+  void set_product_with_transposed(const Matrix& a, const Matrix& b);
+  void set_product(const Matrix& a, const Matrix& b);
+
+ private:
+  at::Tensor tensor_;
+  at::Tensor transposed_;
+  void* data_;
+  int64_t columns_ = 0;
+};
+
+}  // namespace warpmax

@@ -1,0 +1,91 @@
+#include "warpmax/attention/sm90/tensor_maps.h"
+
+#include <cudaTypedefs.h>
+
+namespace warpmax::attention::sm90 {
+namespace {
+
+constexpr uint32_t kBoxFeatures = 64;
+constexpr uint64_t kUnusedStride = 16;
+
+// Looked up, not linked, so that the library loads where there is no driver.
+PFN_cuTensorMapEncodeTiled_v12000 encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+struct Extents {
+  int64_t features;
+  int64_t heads;
+  int64_t tokens;
+  int64_t batches;
+};
+
+bool encode(const Params& params, const View& view, Extents extents, int box_heads, int box_tokens,
+            CUtensorMap& map) {
+  const int64_t* along = view.strides.along;
+  const auto word = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  cuuint64_t sizes[] = {word(extents.features), word(extents.heads), word(extents.tokens),
+                        word(extents.batches), 1};
+  cuuint64_t strides[] = {word(along[kHead]), word(along[kQuery]), word(along[kBatch]), 0};
+  if (params.ragged()) {
+    constexpr cuuint64_t kWrapsAround = cuuint64_t{1} << 35;  // times kRaggedSpan, it is 0
+    sizes[2] = kRaggedSpan;
+    sizes[3] = sizes[4] = cuuint64_t{kRaggedSpan} + 1;
+    strides[2] = strides[1];
+    strides[3] = kWrapsAround - strides[1];
+  }
+  for (int dim = 1; dim < 5; ++dim) {
+    if (sizes[dim] == 1) strides[dim - 1] = kUnusedStride;
+  }
+  const cuuint32_t box[] = {kBoxFeatures, static_cast<cuuint32_t>(box_heads),
+                            static_cast<cuuint32_t>(box_tokens), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, view.data, sizes, strides, box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+int staged_bias_rows(const Params& params, const Plan& plan) {
+  if (!params.bias || params.bias_type != params.type || !params.bias.has_vector_rows(2)) return 0;
+  const int64_t* along = params.bias.strides.along;
+  if (plan.packed_heads > 1 && (along[kHead] != 0 || along[kQuery] != 0)) return 0;
+  return along[kQuery] == 0 ? 1 : plan.tile.rows;
+}
+
+}  // namespace
+
+cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_room_for_bias,
+                             TensorMaps& maps) {
+  if (encoder() == nullptr) return cudaErrorInsufficientDriver;
+  // The driver needs a context on this thread, which the runtime may not have bound yet.
+  int device = 0;
+  cudaError_t status = cudaGetDevice(&device);
+  if (status == cudaSuccess) status = cudaSetDevice(device);
+  if (status != cudaSuccess) return status;
+
+  const int64_t* size = params.size;
+  const Extents q{params.head_size, size[kHead], size[kQuery], size[kBatch]};
+  const Extents k{params.head_size, params.key_heads, size[kKey], size[kBatch]};
+  const Extents v{params.value_size, params.key_heads, size[kKey], size[kBatch]};
+  bool encoded = encode(params, params.q, q, plan.packed_heads, plan.tile_queries(), maps.q) &&
+                 encode(params, params.k, k, 1, plan.tile.keys, maps.k) &&
+                 encode(params, params.v, v, 1, plan.tile.keys, maps.v);
+
+  maps.bias_rows = has_room_for_bias ? staged_bias_rows(params, plan) : 0;
+  if (encoded && maps.bias_rows != 0) {
+    const auto own = [&](Axis axis) {
+      return params.bias.strides.along[axis] == 0 ? 1 : size[axis];
+    };
+    const Extents bias{size[kKey], own(kHead), own(kQuery), own(kBatch)};
+    encoded = encode(params, params.bias, bias, 1, maps.bias_rows, maps.bias);
+  }
+  return encoded ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace warpmax::attention::sm90

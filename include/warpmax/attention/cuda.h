@@ -1,0 +1,19 @@
+// The CUDA back end's entry points. They launch on the current device and never synchronise.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "warpmax/attention/plan.h"
+
+namespace warpmax::attention::cuda_backend {
+
+// The current device as make_plan() wants it. WARPMAX_ATTENTION_KERNEL=sm80 in the environment
+// makes Hopper take the mma.sync kernel.
+cudaError_t current_device(Device& device);
+
+// The keys of a bias are adjacent or broadcast.
+// For fp16 and bf16, q, k, v and out have vector rows, and both head sizes are multiples of 8.
+// `workspace` has plan.workspace.bytes(), of any content, on a 16-byte boundary.
+cudaError_t forward(const Params& params, const Plan& plan, void* workspace, cudaStream_t stream);
+
+}  // namespace warpmax::attention::cuda_backend

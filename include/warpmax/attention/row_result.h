@@ -1,0 +1,23 @@
+// From a row's sum of weights to what its weighted sum of values is multiplied by.
+#pragma once
+
+#include "warpmax/attention/params.h"
+#include "warpmax/core/probability.h"
+
+namespace warpmax::attention {
+
+template <class Acc>
+struct RowResult {
+  Acc factor;  // 0: the row is zeros, whatever its sum of values holds
+  Acc lse;
+};
+
+template <class Acc>
+WARPMAX_INLINE RowResult<Acc> finish_row(const Params& params, int64_t head, WeightSum<Acc> keys) {
+  const WeightSum<Acc> all = params.sink ? keys.with_score(params.sink_of<Acc>(head)) : keys;
+  const Acc factor =
+      weight_of(keys.max, all.max) * inverse_of_sum(all.sum) * params.dropout.keep_scale.as<Acc>();
+  return {keys.sum == 0 ? Acc(0) : factor, all.max + std::log(all.sum)};
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,58 @@
+// Writes the probabilities. It makes its own pass for each row's maximum and sum: another kernel's
+// scores are rounded otherwise, which huge scores would show.
+#pragma once
+
+#include "warpmax/attention/online_softmax.cuh"
+#include "warpmax/attention/row_result.h"
+#include "warpmax/attention/simple/products.cuh"
+#include "warpmax/attention/tile_rules.cuh"
+
+namespace warpmax::attention::simple {
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) probs_kernel(const __grid_constant__ KernelArgs args) {
+  using Acc = Accumulator<T>;
+  extern __shared__ __align__(16) char memory[];
+  Products<T>& products = *reinterpret_cast<Products<T>*>(memory);
+  Work work;
+  find_work(args, blockIdx.x, work);
+  const int first_row = warp_index() * kWarpRows;
+  const int lane = lane_index();
+  const KeyRange<int> seen{work.visible(work.first_query).begin, work.visible(work.last_query).end};
+  const uint32_t flags = KeyTile::kCutByBand | (args.hide ? KeyTile::kCutByMask : 0);
+
+  OnlineSoftmax<Acc> softmax;
+  RowStats<Acc> stats[2] = {};
+  WARPMAX_NO_UNROLL
+  for (int pass = 0; pass < 2; ++pass) {
+    for (int key = 0; key < work.keys.length; key += kKeys) {
+      Fragment<Acc, kKeys> scores{};
+      if (seen.overlaps(key, kKeys)) scores = products.with_keys(args, work, key);
+      const TileRules<T, kKeys, true> rules(args, work, first_row, {key, flags});
+      rules.apply(scores);
+      if (pass == 0) {
+        softmax.add(args, scores);
+        continue;
+      }
+      WARPMAX_UNROLL
+      for (int e = 0; e < scores.kSize; ++e)
+        scores[e] = probability_of(scores[e], stats[row_of(e)]);
+      rules.drop(scores);
+      WARPMAX_UNROLL
+      for (int e = 0; e < scores.kSize; ++e) {
+        const TileRow row = work.row(args, first_row + lane_row(lane, row_of(e)));
+        const int column = key + lane_column(lane) + column_of(e);
+        if (row.exists && column < work.keys.length) {
+          args.probs.row<T>(row.index)[column] = static_cast<T>(scores[e]);
+        }
+      }
+    }
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const WeightSum<Acc> total = softmax.total(args, r);
+      stats[r] = {total.max, finish_row(args, work.head, total).factor};
+    }
+  }
+}
+
+}  // namespace warpmax::attention::simple

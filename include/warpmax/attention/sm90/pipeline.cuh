@@ -1,0 +1,93 @@
+// What the producer and the consumers share: a ring of stages in shared memory.
+//
+// Work is one stream of steps, across all of a block's items. A step brings a key tile, with its
+// bias and, at an item's first step, the queries; and it brings the values of the step before.
+#pragma once
+
+#include "warpmax/attention/key_tiles.cuh"
+#include "warpmax/ptx/tma.cuh"
+#include "warpmax/ptx/wgmma.cuh"
+
+namespace warpmax::attention::sm90 {
+
+// Flags of a step, beside those of its KeyTile.
+inline constexpr uint32_t kStartsItem = 4;
+inline constexpr uint32_t kEndsStream = 8;  // it brings only values
+
+inline constexpr int kPanelColumns = ptx::SharedMatrix::kPanelColumns;
+inline constexpr int kRowBytes = ptx::SharedMatrix::kRowBytes;
+
+template <class Traits>
+struct Pipeline {
+  static constexpr int kConsumers = Traits::kRows / ptx::kWarpgroupRows;  // warpgroups
+  static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static_assert(kConsumers == 2 || kConsumers == 3);
+
+  static constexpr int kHeadPanels = ceil_div(Traits::kHeadSize, kPanelColumns);
+  static constexpr int kValuePanels = ceil_div(Traits::kValueSize, kPanelColumns);
+  static constexpr int kBiasPanels = Traits::kKeys / kPanelColumns;
+  static constexpr int kQueryBytes = kHeadPanels * Traits::kRows * kRowBytes;
+  static constexpr int kKeyBytes = kHeadPanels * Traits::kKeys * kRowBytes;
+  static constexpr int kValueBytes = kValuePanels * Traits::kKeys * kRowBytes;
+  static constexpr int kBiasBytes = kBiasPanels * Traits::kRows * kRowBytes;
+
+  // A second tile of queries hides an item's first load. A staged bias takes its place where there
+  // is no room for both.
+  static constexpr int kStages = 2;
+  static constexpr int kRoom = 224 * 1024 - kStages * (kKeyBytes + kValueBytes) - kQueryBytes;
+  static constexpr bool kStagesBias = Traits::kGeneral && kStages * kBiasBytes <= kRoom;
+  static constexpr int kBiasRoom = kStagesBias ? kStages * kBiasBytes : 0;
+  static constexpr bool kDoublesQueries = kQueryBytes <= kRoom;
+  static constexpr bool kDoublesQueriesWithBias = kQueryBytes + kBiasRoom <= kRoom;
+  static constexpr int kSpareBytes = kDoublesQueriesWithBias
+                                         ? kQueryBytes + kBiasRoom
+                                         : larger(kDoublesQueries ? kQueryBytes : 0, kBiasRoom);
+  static_assert(kRoom >= 0);
+
+  // A consumer reads an item's Work until the next item's first step is over, and the producer is
+  // at most kStages steps ahead of that.
+  static constexpr int kItemSlots = 4;
+  static_assert(kItemSlots >= kStages + 2);
+
+  alignas(1024) char keys[kStages][kKeyBytes];
+  char values[kStages][kValueBytes];
+  char queries_and_bias[kQueryBytes + kSpareBytes];
+  Work items[kItemSlots];
+  alignas(8) KeyTile tiles[kStages];
+  ptx::SharedBarrier keys_loaded[kStages];  // also the tile, the Work, the queries and the bias
+  ptx::SharedBarrier keys_free[kStages];
+  ptx::SharedBarrier values_loaded[kStages];
+  ptx::SharedBarrier values_free[kStages];
+
+  static WARPMAX_DEVICE uint32_t stage(uint32_t step) { return step % kStages; }
+  static WARPMAX_DEVICE uint32_t parity(uint32_t step) { return step / kStages % 2; }
+
+  static WARPMAX_DEVICE bool doubles_queries(bool stages_bias) {
+    return kStagesBias && stages_bias ? kDoublesQueriesWithBias : kDoublesQueries;
+  }
+
+  WARPMAX_DEVICE char* queries(uint32_t item, bool stages_bias) {
+    return queries_and_bias + (doubles_queries(stages_bias) ? item % 2 * kQueryBytes : 0);
+  }
+
+  WARPMAX_DEVICE char* bias(uint32_t step) {
+    return queries_and_bias + sizeof(queries_and_bias) - kBiasRoom + stage(step) * kBiasBytes;
+  }
+
+  WARPMAX_DEVICE Work& work(uint32_t item) { return items[item % kItemSlots]; }
+
+  WARPMAX_DEVICE void init_barriers() {
+    constexpr int kConsumerWarps = Traits::kRows / kWarpRows;
+    for (int s = 0; s < kStages; ++s) {
+      keys_loaded[s].init(1);
+      values_loaded[s].init(1);
+      keys_free[s].init(kConsumerWarps);
+      values_free[s].init(kConsumerWarps);
+    }
+    ptx::publish_barriers();
+  }
+};
+
+}  // namespace warpmax::attention::sm90

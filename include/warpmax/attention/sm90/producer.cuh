@@ -1,0 +1,160 @@
+// The warp that finds a block's work and loads it.
+#pragma once
+
+#include "warpmax/attention/sm90/pipeline.cuh"
+#include "warpmax/attention/sm90/tensor_maps.h"
+
+namespace warpmax::attention::sm90 {
+
+template <class Traits>
+class Producer {
+  using Shared = Pipeline<Traits>;
+
+ public:
+  WARPMAX_DEVICE Producer(const KernelArgs& args, const TensorMaps& maps, Shared& shared)
+      : args_(args), maps_(maps), shared_(shared) {}
+
+  WARPMAX_DEVICE void run() {
+    for (uint32_t item = blockIdx.x; item < args_.order.items(); item = item_after(item)) {
+      Work work;
+      if (find_work(args_, item, work)) load_item(work);
+    }
+    await_free(shared_.keys_free, step_ - Shared::kStages);
+    if (ptx::elected()) {
+      shared_.tiles[Shared::stage(step_)] = {0, kEndsStream};
+      shared_.keys_loaded[Shared::stage(step_)].arrive();
+    }
+    load_values();
+  }
+
+ private:
+  // Without a counter the blocks take items back and forth, which evens out falling lengths.
+  WARPMAX_DEVICE uint32_t item_after(uint32_t item) const {
+    if (args_.counter == nullptr) return item + 2 * (gridDim.x - item % gridDim.x) - 1;
+    return gridDim.x + uniform(lane_index() == 0 ? atomicAdd(args_.counter, 1) : 0);
+  }
+
+  WARPMAX_DEVICE void load_item(const Work& found) {
+    KeyTiles<Traits::kKeys, Traits::kGeneral> tiles(args_, found);
+    KeyTile tile;
+    // An item with nothing visible still needs a step to write its rows: one past the last key.
+    if (!tiles.next(args_, tile)) {
+      tile = {(found.keys.length / Traits::kKeys + 1) * Traits::kKeys, KeyTile::kCutByBand};
+    }
+    tile.flags |= kStartsItem;
+
+    await_free(shared_.keys_free, step_ - Shared::kStages);
+    Work& work = shared_.work(item_);
+    if (ptx::elected()) work = found;
+    __syncwarp();  // the other lanes read it from there, which frees their registers
+
+    load_keys(work, tile);
+    const bool doubled = Shared::doubles_queries(maps_.bias_rows != 0);
+    if (doubled) {
+      load_queries(work);
+    } else {
+      prefetch_queries(work);
+    }
+    load_values();
+    if (!doubled) {
+      await_free(shared_.keys_free, step_ - 1);  // the last use of the queries before these
+      load_queries(work);
+    }
+    finish_step(work, tile);
+    ++item_;
+
+    while (tiles.next(args_, tile)) {
+      await_free(shared_.keys_free, step_ - Shared::kStages);
+      load_keys(work, tile);
+      load_values();
+      finish_step(work, tile);
+    }
+  }
+
+  static WARPMAX_DEVICE void await_free(ptx::SharedBarrier (&barriers)[Shared::kStages],
+                                        uint32_t step) {
+    barriers[Shared::stage(step)].wait(Shared::parity(step));
+  }
+
+  WARPMAX_DEVICE void load_keys(const Work& work, KeyTile tile) {
+    const uint32_t stage = Shared::stage(step_);
+    const int query_rows =
+        tile.is(kStartsItem) ? args_.tile_queries.value() * args_.packed_heads.value() : 0;
+    const int bias_rows = Shared::kStagesBias ? maps_.bias_rows : 0;
+    const int rows =
+        Shared::kHeadPanels * (Traits::kKeys + query_rows) + Shared::kBiasPanels * bias_rows;
+    if (ptx::elected()) {
+      shared_.tiles[stage] = tile;
+      shared_.keys_loaded[stage].arrive_expecting(rows * kRowBytes);
+    }
+    load_panels<Shared::kHeadPanels, Traits::kKeys>(shared_.keys_loaded[stage], shared_.keys[stage],
+                                                    maps_.k, key_address(work, tile));
+    if (bias_rows == 0) return;
+    const int64_t* strides = args_.bias.strides.along;
+    const TokenAddress address{strides[kHead] != 0 ? work.head : 0,
+                               strides[kQuery] != 0 ? work.first_query : 0,
+                               strides[kBatch] != 0 ? work.batch : 0};
+    load_panels<Shared::kBiasPanels, Traits::kRows>(shared_.keys_loaded[stage], shared_.bias(step_),
+                                                    maps_.bias, address, tile.key);
+  }
+
+  WARPMAX_DEVICE void load_queries(const Work& work) {
+    load_panels<Shared::kHeadPanels, Traits::kRows>(shared_.keys_loaded[Shared::stage(step_)],
+                                                    shared_.queries(item_, maps_.bias_rows != 0),
+                                                    maps_.q, query_address(work));
+  }
+
+  WARPMAX_DEVICE void prefetch_queries(const Work& work) const {
+    const TokenAddress at = query_address(work);
+    if (!ptx::elected()) return;
+    WARPMAX_UNROLL
+    for (int panel = 0; panel < Shared::kHeadPanels; ++panel) {
+      ptx::prefetch_tile(maps_.q, {panel * kPanelColumns, at.head, at.token, at.outer, fifth()});
+    }
+  }
+
+  // The very first step has no values before it.
+  WARPMAX_DEVICE void load_values() {
+    ptx::SharedBarrier& loaded = shared_.values_loaded[Shared::stage(step_)];
+    await_free(shared_.values_free, step_ - Shared::kStages);
+    if (ptx::elected()) loaded.arrive_expecting(item_ == 0 ? 0 : Shared::kValueBytes);
+    if (item_ == 0) return;
+    load_panels<Shared::kValuePanels, Traits::kKeys>(loaded, shared_.values[Shared::stage(step_)],
+                                                     maps_.v, pending_values_);
+  }
+
+  WARPMAX_DEVICE void finish_step(const Work& work, KeyTile tile) {
+    pending_values_ = key_address(work, tile);
+    ++step_;
+  }
+
+  template <int kPanels, int kPanelRows>
+  WARPMAX_DEVICE void load_panels(ptx::SharedBarrier& loaded, char* target, const CUtensorMap& map,
+                                  TokenAddress at, int column = 0) const {
+    if (!ptx::elected()) return;
+    WARPMAX_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      loaded.load_tile(target + panel * kPanelRows * kRowBytes, map,
+                       {column + panel * kPanelColumns, at.head, at.token, at.outer, fifth()});
+    }
+  }
+
+  WARPMAX_DEVICE TokenAddress query_address(const Work& work) const {
+    return TokenAddress::of(args_, work.batch, work.head, work.queries, work.first_query);
+  }
+
+  WARPMAX_DEVICE TokenAddress key_address(const Work& work, KeyTile tile) const {
+    return TokenAddress::of(args_, work.batch, work.key_head, work.keys, tile.key);
+  }
+
+  WARPMAX_DEVICE int32_t fifth() const { return args_.ragged() ? kRaggedSpan : 0; }
+
+  const KernelArgs& args_;
+  const TensorMaps& maps_;
+  Shared& shared_;
+  uint32_t step_ = 0;
+  uint32_t item_ = 0;  // how many have had their first step
+  TokenAddress pending_values_{};
+};
+
+}  // namespace warpmax::attention::sm90

@@ -1,0 +1,42 @@
+// The inputs as TMA sees them: five dimensions, of which a box takes 64 features of some tokens.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "warpmax/attention/work.h"
+
+namespace warpmax::attention::sm90 {
+
+// A dense tensor is [feature, head, token, batch, 1], and TMA gives zeros past its last token.
+//
+// A ragged one must do that at the end of each sequence, or the next one's NaN would leak in. So
+// a sequence is addressed as the last tokens of a dimension of kRaggedSpan. The fourth dimension
+// moves that span to where the sequence ends, and the fifth takes kRaggedSpan tokens off again,
+// with a stride that wraps around 2^64.
+inline constexpr int32_t kRaggedSpan = 1 << 30;
+
+struct TokenAddress {
+  int32_t head;
+  int32_t token;
+  int32_t outer;
+
+  static WARPMAX_INLINE TokenAddress of(const Params& params, int batch, int head,
+                                        Sequence sequence, int token) {
+    if (!params.ragged()) return {head, token, batch};
+    return {head, kRaggedSpan - sequence.length + token, sequence.start + sequence.length};
+  }
+};
+
+struct TensorMaps {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  CUtensorMap bias;
+  int bias_rows;  // of a box: the tile's, 1 if queries share the bias, or 0 if it is not staged
+};
+
+cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_room_for_bias,
+                             TensorMaps& maps);
+
+}  // namespace warpmax::attention::sm90

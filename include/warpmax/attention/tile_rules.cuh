@@ -1,0 +1,172 @@
+// The score options, for one warp's 16 rows of one key tile. Each option is a branch that a tile
+// takes once. Nothing about the rows is kept between tiles: registers are scarcer than
+// instructions.
+#pragma once
+
+#include "warpmax/attention/key_tiles.cuh"
+#include "warpmax/attention/mask_bits.cuh"
+#include "warpmax/core/score_rules.h"
+#include "warpmax/ptx/memory.cuh"
+
+namespace warpmax::attention {
+
+// A lane's share of the bias of some keys.
+template <class Acc, int kKeys>
+struct BiasRun {
+  Fragment<Acc, kKeys> values;
+  bool finite;
+};
+
+// For kernels that always read the bias from global memory.
+struct NoStagedBias {
+  template <class Run>
+  WARPMAX_DEVICE bool read(int, Run&) const {
+    return false;
+  }
+};
+
+// kBiasKeys of the bias are in registers at once.
+template <class T, int kKeys, bool kGeneral, int kBiasKeys = 64>
+class TileRules {
+  using Acc = Accumulator<T>;
+  using Scores = Fragment<Acc, kKeys>;
+
+ public:
+  // Does all that needs no scores, so that it can run while they are computed.
+  WARPMAX_DEVICE TileRules(const KernelArgs& args, const Work& work, int first_row, KeyTile tile)
+      : args_(args), work_(work), first_row_(first_row), tile_(tile) {
+    if constexpr (kGeneral) {
+      if (tile.is(KeyTile::kCutByMask)) hidden_ = read_mask<kKeys>(args, work, first_row, tile.key);
+      if (args.dropout.seed != nullptr) {
+        args.dropout.draw(args.dropout.stream(work.batch, work.head), work.first_query + first_row,
+                          tile.key, fresh_lane_index(), kept_.word);
+      }
+    }
+    if (tile.is(KeyTile::kCutByBand)) {
+      WARPMAX_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const KeyRange<int> visible = work.visible(row(r).query);
+        hidden_.set_outside(fresh_lane_index(), r, visible.begin - tile.key,
+                            visible.end - tile.key);
+      }
+    }
+  }
+
+  // From products to scores, in the unit args.score_unit.
+  template <class StagedBias = NoStagedBias>
+  WARPMAX_DEVICE void apply(Scores& scores, const StagedBias& staged_bias = {}) const {
+    if constexpr (kGeneral) {
+      Acc unit = args_.scale.as<Acc>();
+      if (args_.scales_first) {
+        scale_and_cap(scores);
+        unit = 1;
+      }
+      if (args_.bias) {
+        add_bias(scores, unit, staged_bias);
+        unit = 1;
+      }
+      if (args_.alibi_slopes) add_alibi(scores, unit);
+    }
+    if (tile_.is(KeyTile::kCutByBand | KeyTile::kCutByMask)) {
+      WARPMAX_UNROLL
+      for (int e = 0; e < Scores::kSize; ++e)
+        scores[e] = hidden_[e] ? hidden_score<Acc>() : scores[e];
+    }
+  }
+
+  WARPMAX_DEVICE void drop(Scores& weights) const {
+    if constexpr (kGeneral) {
+      if (args_.dropout.seed == nullptr) return;
+      WARPMAX_UNROLL
+      for (int e = 0; e < Scores::kSize; ++e) weights[e] = kept_[e] ? weights[e] : 0;
+    }
+  }
+
+ private:
+  WARPMAX_DEVICE RowIndex<int> row(int r) const {
+    return work_.row(args_, first_row_ + lane_row(fresh_lane_index(), r)).index;
+  }
+
+  WARPMAX_DEVICE int first_key() const { return tile_.key + lane_column(fresh_lane_index()); }
+
+  WARPMAX_DEVICE void scale_and_cap(Scores& scores) const {
+    WARPMAX_UNROLL
+    for (int e = 0; e < Scores::kSize; ++e)
+      scores[e] = apply_scale(scores[e], args_.scale.as<Acc>());
+    const Acc cap = args_.softcap.as<Acc>();
+    if (cap == 0) return;
+    WARPMAX_UNROLL
+    for (int e = 0; e < Scores::kSize; ++e) {
+      scores[e] = apply_softcap(scores[e], cap, args_.inverse_softcap.as<Acc>()).score;
+    }
+  }
+
+  template <class StagedBias>
+  WARPMAX_DEVICE void add_bias(Scores& scores, Acc unit, const StagedBias& staged_bias) const {
+    WARPMAX_UNROLL
+    for (int run = 0; run < kKeys / kBiasKeys; ++run) {
+      BiasRun<Acc, kBiasKeys> bias;
+      if (!staged_bias.read(run, bias)) {
+        const bool single = std::is_same_v<T, float> || args_.bias_type == DType::kFloat32;
+        single ? read_bias<float>(run, bias) : read_bias<T>(run, bias);
+      }
+      Acc* score = scores.value + run * bias.values.kSize;
+      if (__all_sync(kAllLanes, bias.finite)) {
+        WARPMAX_UNROLL
+        for (int e = 0; e < bias.values.kSize; ++e) score[e] = fma(score[e], unit, bias.values[e]);
+      } else {
+        WARPMAX_UNROLL
+        for (int e = 0; e < bias.values.kSize; ++e) {
+          score[e] =
+              unless_either_hidden(score[e], bias.values[e], fma(score[e], unit, bias.values[e]));
+        }
+      }
+    }
+  }
+
+  template <class Bias>
+  WARPMAX_DEVICE void read_bias(int run, BiasRun<Acc, kBiasKeys>& bias) const {
+    const Bias* rows[2] = {args_.bias.row<Bias>(row(0)), args_.bias.row<Bias>(row(1))};
+    const int first = first_key() + run * kBiasKeys;
+    const int remaining = work_.keys.length - first;
+    Acc zero = 0;
+    if (args_.bias.strides.along[kKey] == 0) {
+      WARPMAX_UNROLL
+      for (int e = 0; e < bias.values.kSize; ++e) bias.values[e] = __ldg(rows[row_of(e)]);
+    } else {
+      WARPMAX_UNROLL
+      for (int e = 0; e < bias.values.kSize; ++e) {
+        bias.values[e] =
+            ptx::load_or_zero(column_of(e) < remaining, rows[row_of(e)] + first + column_of(e));
+      }
+    }
+    WARPMAX_UNROLL
+    for (int e = 0; e < bias.values.kSize; ++e) zero = fma(bias.values[e], Acc(0), zero);
+    bias.finite = zero == 0;
+  }
+
+  WARPMAX_DEVICE void add_alibi(Scores& scores, Acc unit) const {
+    Acc slopes[2];
+    Acc offsets[2];
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const RowIndex<int> index = row(r);
+      slopes[r] = *args_.alibi_slopes.row<Acc>(index);
+      offsets[r] = first_key() - static_cast<int>(work_.band.diagonal) - index.query;
+    }
+    WARPMAX_UNROLL
+    for (int e = 0; e < Scores::kSize; ++e) {
+      scores[e] = apply_alibi(apply_scale<true>(scores[e], unit), slopes[row_of(e)],
+                              offsets[row_of(e)] + column_of(e));
+    }
+  }
+
+  const KernelArgs& args_;
+  const Work& work_;
+  int first_row_;
+  KeyTile tile_;
+  FragmentBits<kKeys> hidden_{};
+  FragmentBits<kKeys> kept_{};
+};
+
+}  // namespace warpmax::attention

@@ -1,0 +1,47 @@
+// A warp's matrix product, and the loads that feed it.
+#pragma once
+
+#include "warpmax/ptx/half.cuh"
+
+namespace warpmax::ptx {
+
+WARPMAX_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8x8 matrices. Lanes 8m to 8m + 7 each name a row of matrix m.
+template <bool kTransposed = false>
+WARPMAX_DEVICE void load_matrices(uint32_t row_address, uint32_t* m) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row_address)
+                 : "memory");
+  }
+}
+
+// d[16 x 8] += a[16 x 16] * b[16 x 8]
+template <class T>
+WARPMAX_DEVICE void mma(float* d, const uint32_t* a, const uint32_t* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "C"(HalfName<T>::kName));
+}
+
+// Starts to copy 16 bytes to shared memory, or to write zeros there without reading.
+WARPMAX_DEVICE void copy_or_zero(uint32_t target, const char* source, bool copies) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(copies ? 16 : 0)
+               : "memory");
+}
+
+WARPMAX_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace warpmax::ptx

@@ -1,0 +1,61 @@
+// Tile loads by the tensor memory accelerator, and the barriers in shared memory that they signal.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "warpmax/core/portability.h"
+
+namespace warpmax::ptx {
+
+// Passes to its next phase once it has had its arrivals and the bytes that they announced.
+class SharedBarrier {
+ public:
+  WARPMAX_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
+  WARPMAX_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+
+  WARPMAX_DEVICE void arrive_expecting(uint32_t bytes) {
+    using namespace cuda::ptx;
+    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);
+  }
+
+  // Until the phase of this parity is over. A new barrier counts as having finished an odd one.
+  WARPMAX_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{.reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+        "@!over bra again;}" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(&state_))),
+        "r"(parity)
+        : "memory");
+  }
+
+  WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5]) {
+    using namespace cuda::ptx;
+    cp_async_bulk_tensor(space_cluster, space_global, target, &map, at, &state_);
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Between initialising barriers and the __syncthreads() before their first use.
+WARPMAX_DEVICE void publish_barriers() { cuda::ptx::fence_proxy_async(); }
+
+WARPMAX_DEVICE void prefetch_tile(const CUtensorMap& map, const int32_t (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+WARPMAX_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// True in one lane of a converged warp, always the same.
+WARPMAX_DEVICE bool elected() {
+  uint32_t chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen != 0;
+}
+
+}  // namespace warpmax::ptx

@@ -1,0 +1,191 @@
+"""The public attention functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _arguments, _attention_autograd
+from ._arguments import Align, Window
+
+_DENSE = (None, None, None, None, 0, 0)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    hide: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: Align = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_probs: bool = False,
+) -> Any:
+    """`softmax(q @ k.T, **options) @ v`, without the scores in memory.
+
+    The score options are those of `softmax`, over scores of shape `[B, H, Sq, Sk]`.
+
+    Args:
+        q: `[B, Sq, H, D]`, with `D` from 1 to 256.
+        k: `[B, Sk, Hk, D]`. Query head `h` reads key head `h // (H // Hk)`.
+        v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 256.
+        scale: `D ** -0.5` if None.
+        deterministic: Makes the backward pass bitwise repeatable, as the forward pass always is.
+        return_lse: Also return each row's log-sum-exp `[B, H, Sq]`, from before dropout.
+        return_probs: Also return the probabilities `[B, H, Sq, Sk]`, from after dropout.
+
+    Returns:
+        `out` of shape `[B, Sq, H, Dv]`, or the tuple `(out[, lse][, probs])`.
+
+    Example:
+        >>> q = k = torch.zeros(1, 2, 1, 4)
+        >>> v = torch.tensor([2.0, 4.0]).view(1, 2, 1, 1)
+        >>> warpmax.attention(q, k, v, causal=True).flatten()
+        tensor([2., 3.])
+    """
+    q, k, v, bias = _inputs(q, k, v, bias)
+    options = _arguments.score_options(
+        q,
+        _scale(scale, q),
+        hide,
+        bias,
+        causal,
+        window,
+        align,
+        softcap,
+        alibi_slopes,
+        sink,
+        dropout_p,
+    )
+    return _attend(q, k, v, _DENSE, options, deterministic, return_lse, return_probs)
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: Align = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` over sequences of different lengths, packed end to end.
+
+    Each sequence has its own diagonal. Tokens that are in no sequence get zeros, and an `lse` of
+    -inf.
+
+    Args:
+        q: `[total_q, H, D]`.
+        k: `[total_k, Hk, D]`.
+        v: `[total_k, Hk, Dv]`.
+        cu_seqlens_q: `[B + 1]`, int32 or int64: where each sequence starts, and the last ends.
+        cu_seqlens_k: The same for keys and values.
+        max_seqlen_q: Sequences are cut to this many queries.
+        max_seqlen_k: The same for keys.
+        seqused_q: `[B]`; shortens the sequences within their slots.
+        seqused_k: The same for keys.
+
+    Returns:
+        `out` of shape `[total_q, H, Dv]`, or `(out, lse)` with `lse` of shape `[H, total_q]`.
+
+    Example:
+        >>> q = k = torch.zeros(3, 1, 4)
+        >>> v = torch.tensor([2.0, 4.0, 7.0]).view(3, 1, 1)
+        >>> offsets = torch.tensor([0, 2, 3])
+        >>> warpmax.attention_varlen(q, k, v, offsets, offsets, 2, 2).flatten()
+        tensor([3., 3., 7.])
+    """
+    q, k, v, _ = _inputs(q, k, v, None)
+    _arguments.check_tensor(cu_seqlens_q, "cu_seqlens_q")
+    _arguments.check_tensor(cu_seqlens_k, "cu_seqlens_k")
+    _arguments.check_optional_tensors(seqused_q=seqused_q, seqused_k=seqused_k)
+    packing = (
+        cu_seqlens_q,
+        cu_seqlens_k,
+        seqused_q,
+        seqused_k,
+        _arguments.integer(max_seqlen_q, "max_seqlen_q"),
+        _arguments.integer(max_seqlen_k, "max_seqlen_k"),
+    )
+    options = _arguments.score_options(
+        q,
+        _scale(scale, q),
+        None,
+        None,
+        causal,
+        window,
+        align,
+        softcap,
+        alibi_slopes,
+        sink,
+        dropout_p,
+    )
+    return _attend(q, k, v, packing, options, deterministic, return_lse, False)
+
+
+def _inputs(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Checked to be tensors, and cast as autocast does for PyTorch's attention."""
+    _arguments.check_tensor(q, "q")
+    _arguments.check_tensor(k, "k")
+    _arguments.check_tensor(v, "v")
+    device = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return q, k, v, bias
+    dtype = torch.get_autocast_dtype(device)
+    halves = (torch.float16, torch.bfloat16)
+    q, k, v = (t.to(dtype) if t.dtype in (*halves, torch.float32) else t for t in (q, k, v))
+    if isinstance(bias, Tensor) and bias.dtype in halves and bias.dtype != q.dtype:
+        bias = bias.float()  # which any type takes, and which loses nothing
+    return q, k, v, bias
+
+
+def _scale(scale: float | None, q: Tensor) -> float:
+    if scale is not None:
+        return scale
+    size = q.shape[-1] if q.dim() else 0
+    return size**-0.5 if size else 1.0  # the op refuses such a q
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: tuple[Any, ...],
+    options: tuple[Any, ...],
+    deterministic: bool,
+    return_lse: bool,
+    return_probs: bool,
+) -> Any:
+    _arguments.check_flag(deterministic, "deterministic")
+    _arguments.check_flag(return_lse, "return_lse")
+    _arguments.check_flag(return_probs, "return_probs")
+    out, lse, probs = _attention_autograd.attention(
+        q, k, v, packing, options, return_lse, return_probs
+    )
+    if return_probs:
+        return (out, lse, probs) if return_lse else (out, probs)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,161 @@
+// Attention's plans, tile order and indexing, which need no GPU.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "warpmax/attention/work.h"
+
+namespace warpmax::attention {
+namespace {
+
+constexpr Device kHopper{Kernel::kSm90, 132};
+
+Params dense(int64_t batch, int64_t heads, int64_t key_heads, int64_t queries, int64_t keys) {
+  Params params;
+  params.size[kBatch] = batch;
+  params.size[kHead] = heads;
+  params.size[kQuery] = queries;
+  params.size[kKey] = keys;
+  params.key_heads = key_heads;
+  params.head_size = params.value_size = 128;
+  params.type = DType::kBFloat16;
+  return params;
+}
+
+// How often each row's key tiles are visited, by batch, head and query.
+std::map<std::tuple<int, int, int>, std::vector<int>> visits(const Params& params) {
+  const Plan plan = make_plan(params, kHopper);
+  std::vector<char> workspace(plan.workspace.bytes());
+  const KernelArgs args = make_kernel_args(params, plan, workspace.data());
+  std::map<std::tuple<int, int, int>, std::vector<int>> counts;
+  for (uint32_t item = 0; item < args.order.items(); ++item) {
+    Work work{};
+    if (!find_work(args, item, work)) continue;
+    const KeyRange<int> tiles = work.key_tiles<64>(args);
+    for (int number = 0; number < plan.tile.rows; ++number) {
+      const auto [row, exists] = work.row(args, number);
+      if (!exists) continue;
+      EXPECT_EQ(row.head / (params.size[kHead] / params.key_heads), work.key_head);
+      std::vector<int>& count = counts[{row.batch, row.head, row.query}];
+      count.resize(ceil_div(work.keys.length, 64));
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) ++count.at(tile);
+    }
+  }
+  return counts;
+}
+
+void expect_each_visible_score_once(const Params& params) {
+  const auto counts = visits(params);
+  size_t rows = 0;
+  for (int batch = 0; batch < params.size[kBatch]; ++batch) {
+    rows += params.queries_of(batch).length * params.size[kHead];
+  }
+  ASSERT_EQ(counts.size(), rows);
+  for (const auto& [row, count] : counts) {
+    const auto [batch, head, query] = row;
+    const int keys = params.keys_of(batch).length;
+    const KeyRange<int> visible =
+        Band::make(params.queries_of(batch).length, keys, params.window).visible(query, keys);
+    for (int key = visible.begin; key < visible.end; key += 7) ASSERT_EQ(count[key / 64], 1);
+  }
+}
+
+TEST(AttentionWork, CoversDenseCalls) {
+  for (Params params :
+       {dense(3, 5, 5, 700, 300), dense(2, 14, 2, 5, 9000), dense(7, 4, 2, 300, 70000)}) {
+    for (const Window window : {Window{.right = 0}, Window{100, 30, true}, Window{500}}) {
+      params.window = window;
+      expect_each_visible_score_once(params);
+    }
+  }
+}
+
+TEST(AttentionWork, CoversRaggedCalls) {
+  const int32_t offsets[] = {3, 3, 131, 132, 132, 900, 1024, 1025};
+  Params params = dense(7, 4, 2, 768, 768);
+  params.packed_queries = params.packed_keys = {{offsets}, {}, 1030};
+  expect_each_visible_score_once(params);
+  for (int token = 0; token < 1030; ++token) {
+    EXPECT_EQ(is_used_token(params, token), token >= 3 && token < 1025);
+  }
+}
+
+TEST(AttentionWork, CorruptOffsetsGiveSequencesInsideTheTensor) {
+  const int64_t offsets[] = {-9, 500, 20, INT64_MAX, INT64_MIN, 90};
+  const Packing packing{{offsets, true}, {offsets, true}, 100};
+  for (int batch = 0; batch < 5; ++batch) {
+    const Sequence sequence = packing.sequence(batch, 1000);
+    EXPECT_GE(sequence.start, 0);
+    EXPECT_GE(sequence.length, 0);
+    EXPECT_LE(sequence.start + sequence.length, 100);
+  }
+}
+
+TEST(AttentionTileOrder, EndsWithTheShortestTilesOfAWholeSection) {
+  const TileOrder order({.batches = 2, .heads = 5, .tiles = 4, .section_planes = 3});
+  EXPECT_EQ(order[0].tile, 3);
+  EXPECT_EQ(order[3].tile, 0);  // the one odd plane
+  for (uint32_t item = 37; item < 40; ++item) EXPECT_EQ(order[item].tile, 0);
+}
+
+TEST(AttentionPlan, DecodingPacksHeadsAndFillsTheGpu) {
+  const Plan plan = make_plan(dense(1, 32, 8, 1, 32768), kHopper);
+  EXPECT_EQ(plan.packed_heads, 4);
+  EXPECT_GE(plan.blocks, 120);
+  EXPECT_EQ(make_plan(dense(1, 32, 8, 1, 32768), kHopper, false).workspace.bytes(), 0);
+}
+
+TEST(AttentionPlan, LongCallsNeedNoWorkspaceButACounter) {
+  Params params = dense(1, 16, 4, 160000, 160000);
+  EXPECT_EQ(make_plan(params, kHopper).workspace.bytes(), 0);
+  params.window.right = 0;
+  EXPECT_EQ(make_plan(params, kHopper).workspace.bytes(), 256);
+  EXPECT_EQ(make_plan(params, kHopper).packed_heads, 1);
+}
+
+TEST(AttentionPlan, SomeHeadSizesDoNotPayForThePowerOfTwo) {
+  for (const auto& [head, value] : {std::pair{80, 80}, {96, 96}, {192, 128}}) {
+    EXPECT_EQ(kHeadShapes[head_shape_for(head, value)].head_size, head);
+    EXPECT_EQ(kHeadShapes[head_shape_for(head, value)].value_size, value);
+  }
+}
+
+TEST(AttentionFragment, BandBitsMatchTheColumns) {
+  for (int lane = 0; lane < kLanes; lane += 3) {
+    for (int begin = -3; begin < 90; ++begin) {
+      for (int end = begin; end < 90; end += 5) {
+        FragmentBits<80> bits{};
+        bits.set_outside(lane, 1, begin, end);
+        for (int e = 0; e < 40; ++e) {
+          const int column = lane_column(lane) + column_of(e);
+          ASSERT_EQ(bits[e], row_of(e) == 1 && (column < begin || column >= end));
+        }
+      }
+    }
+  }
+}
+
+TEST(AttentionDropout, DoesNotDependOnTheTileShape) {
+  const uint64_t seed = 42;
+  const Dropout dropout = Dropout::make(&seed, 0.1);
+  uint32_t wide[2];
+  uint32_t narrow[1];
+  dropout.draw(dropout.stream(1, 2), 32, 128, 5, wide);
+  dropout.draw(dropout.stream(1, 2), 32, 192, 5, narrow);
+  EXPECT_EQ(wide[1], narrow[0]);
+  EXPECT_NE(wide[0], narrow[0]);
+}
+
+TEST(AttentionDropout, UsesFewDigitsAndKeepsItsRate) {
+  const uint64_t seed = 42;
+  EXPECT_EQ(Dropout::make(&seed, 0.1).blocks, 2);
+  for (int step = 1; step < 1000; ++step) {
+    const Dropout dropout = Dropout::make(&seed, step / 1000.0);
+    EXPECT_NEAR(1 - 1 / dropout.keep_scale.as<double>(), step / 1000.0, 0.02 * step / 1000.0);
+  }
+}
+
+}  // namespace
+}  // namespace warpmax::attention

@@ -1,0 +1,175 @@
+"""Attention with the rest of PyTorch: tracing, transforms, streams, graphs and memory."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from accuracy import randn, random_mask
+from attention_accuracy import assert_attention, make_qkv
+
+import warpmax
+from warpmax import _ops
+
+DENSE = (None, None, None, None, 0, 0)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_opcheck(device, ragged):
+    qkv = [t.contiguous() for t in make_qkv(device, torch.float16, 2, 9, 9, 4, 2, 16)]
+    options = _ops.Options(sink=randn(4, device=device), scale=0.3, right=0)
+    packing = DENSE
+    if ragged:
+        offsets = torch.tensor([0, 5, 18], device=device)
+        qkv, packing = [t.flatten(0, 1) for t in qkv], (offsets, offsets, None, None, 13, 13)
+    torch.library.opcheck(_ops.attention, (*qkv, *packing, *options, True, not ragged))
+
+
+def test_compile_with_dynamic_shapes(device):
+    def both(q, k, v, hide, offsets):
+        out, lse = warpmax.attention(q, k, v, hide=hide, causal=True, return_lse=True)
+        flat = (t.flatten(0, 1) for t in (q, k, v))
+        return out + 1, lse, warpmax.attention_varlen(*flat, offsets, offsets, *[q.shape[1]] * 2)
+
+    torch.compiler.reset()
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    for number, length in enumerate((20, 33, 150)):
+        qkv = [t.contiguous() for t in make_qkv(device, torch.bfloat16, 2, length, length, 6, 3)]
+        inputs = (
+            *qkv,
+            random_mask(length, length, device=device),
+            torch.arange(3, device=device) * length,
+        )
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            assert all(map(torch.equal, compiled(*inputs), both(*inputs)))
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0, 0, None), (1, None, None, None), (0, 0, 0, 0)])
+def test_vmap(device, in_dims):
+    def attend(q, k, v, bias):
+        return warpmax.attention(q, k, v, bias=bias, causal=True, return_lse=True)
+
+    shapes = [(2, 5, 2, 8)] * 3 + [(2, 5, 5)]
+    inputs = [
+        randn(*shape, device=device)
+        if dim is None
+        else randn(3, *shape, device=device).movedim(0, dim)
+        for shape, dim in zip(shapes, in_dims, strict=True)
+    ]
+    results = torch.vmap(attend, in_dims)(*inputs)
+    for sample in range(3):
+        want = attend(
+            *(t if d is None else t.select(d, sample) for t, d in zip(inputs, in_dims, strict=True))
+        )
+        torch.testing.assert_close([result[sample] for result in results], list(want))
+
+
+def test_autocast_casts_as_for_pytorchs_attention(device):
+    q, k, v = make_qkv(device, torch.float32, 1, 9, 9)
+    bias = randn(9, 9, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        out = warpmax.attention(q, k.half(), v, bias=bias)
+        assert warpmax.attention(q.double(), k.double(), v.double()).dtype == torch.float64
+    halves = q.bfloat16(), k.half().bfloat16(), v.bfloat16()
+    assert torch.equal(out, warpmax.attention(*halves, bias=bias))
+
+
+def test_inference_mode_and_unchanged_inputs(device):
+    with torch.inference_mode():
+        qkv = make_qkv(device, torch.float16, 2, 300, 300, size=20)
+        before = [t.clone() for t in qkv]
+        assert_attention((warpmax.attention(*qkv), None, None), *before)
+        assert all(map(torch.equal, qkv, before))
+
+
+def test_a_derivative_is_refused_and_not_lost(device):
+    q, k, v = make_qkv(device, torch.float32, 1, 4, 4)
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        warpmax.attention(q.clone().requires_grad_(), k, v).sum().backward()
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        torch.func.jvp(lambda q: warpmax.attention(q, k, v), (q.clone(),), (q.clone(),))
+
+
+@pytest.fixture
+def gpu(backend):
+    if backend == "cpu":
+        pytest.skip("about CUDA only")
+    return backend
+
+
+def test_the_switch_picks_the_kernel(gpu, request):
+    qkv = make_qkv(gpu, torch.float16, 1, 64, 64)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        warpmax.attention(*qkv)
+        torch.cuda.synchronize()
+    wanted = f"attention::{request.node.callspec.params['backend']}::forward_kernel"
+    assert any(wanted in event.name for event in profiler.events())
+
+
+@contextlib.contextmanager
+def no_host_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_graph_replays_follow_the_mask_and_draw_anew(gpu):
+    qkv = make_qkv(gpu, torch.bfloat16, 8, 600, 600, heads=8)
+    hide = torch.zeros(600, dtype=torch.bool, device=gpu)
+    with no_host_synchronisation():
+        warpmax.attention(*qkv, hide=hide, dropout_p=0.5)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        masked = warpmax.attention(*qkv, hide=hide, causal=True)
+        dropped = warpmax.attention(*qkv, dropout_p=0.5)
+    graph.replay()
+    first = dropped.clone()
+    hide[100:400] = True
+    graph.replay()
+    assert not torch.equal(dropped, first)
+    assert torch.equal(masked, warpmax.attention(*qkv, hide=hide, causal=True))
+
+
+def test_new_threads_on_side_streams(gpu):
+    qkv = make_qkv(gpu, torch.bfloat16, 8, 600, 600, heads=8)
+    want = warpmax.attention(*qkv, causal=True)
+    torch.cuda.synchronize()
+
+    def run(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros_like(qkv[0])
+            torch.cuda._sleep(10_000_000)
+            return torch.equal(warpmax.attention(late.copy_(qkv[0]), *qkv[1:], causal=True), want)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(run, range(3)))
+
+
+def test_recycled_workspace(gpu):
+    qkv = make_qkv(gpu, torch.bfloat16, 2, 1, 8000, 8, 2)
+    hide = torch.arange(8000, device=gpu) % 3000 > 500
+    torch.cuda.empty_cache()
+    poison = [torch.full((2**power,), torch.nan, device=gpu) for power in range(8, 22)]
+    del poison
+    assert_attention((warpmax.attention(*qkv, hide=hide), None, None), *qkv, hide=hide)
+
+
+@pytest.mark.parametrize("length", [16_384, 160_000])
+def test_memory_is_linear_in_the_length(gpu, length):
+    q, k, v = make_qkv(gpu, torch.bfloat16, 1, length, length)
+    hide = torch.arange(length, device=gpu) % 1000 > 900
+    options = {"hide": hide, "causal": True, "bias": randn(length, device=gpu, dtype=q.dtype)}
+    torch.cuda.reset_peak_memory_stats()
+    out = warpmax.attention(q, k, v, **options)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * length
+    assert_attention((out[:, -40:], None, None), q[:, -40:], k, v, **options)
+
+
+def test_more_than_two_billion_elements(gpu):
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB of GPU memory")
+    q = torch.randn(2**31 // (256 * 8 * 128) + 1, 256, 8, 128, dtype=torch.bfloat16, device=gpu)
+    out = warpmax.attention(q, q, q, causal=True, scale=0.01)
+    assert_attention((out[-2:], None, None), q[-2:], q[-2:], q[-2:], causal=True, scale=0.01)
