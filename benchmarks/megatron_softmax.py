@@ -14,7 +14,7 @@ from megatron.core.fusions import fused_softmax
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import attention_mask_func
 from softmax_contenders import apex_module
-from softmax_report import table
+from tables import table
 
 import warpmax
 

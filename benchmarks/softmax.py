@@ -14,7 +14,7 @@ import timing
 import torch
 from softmax_cells import SCALE, Cell, Inputs
 from softmax_contenders import CONTENDERS, Function, compiled
-from softmax_report import Record
+from tables import Record
 from torch import Tensor
 
 import warpmax

@@ -1,17 +1,11 @@
 """The softmax benchmark's results as Markdown tables and a chart."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-Record = dict[str, Any]
+from tables import Record, table
+
 DIRECTIONS = ("forward", "backward")
 COLOURS = {"warpmax": "#d62728", "Apex": "#2ca02c", "torch.compile": "#1f77b4", "eager": "#7f7f7f"}
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def _shares(record: Record | None, name: str = "warpmax") -> str:
