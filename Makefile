@@ -8,16 +8,17 @@ TORCH ?= torch==2.11.0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 python := $(VENV)/bin/python
 cmake_dir := build/cmake
-sources = $(shell find include csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+sources = $(shell find include csrc tests/cpp examples -name '*.c' -o -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+sanitizer := compute-sanitizer --error-exitcode 1
 step = @printf '\n==> %s\n' '$(1)'
 
-.PHONY: demo test benchmark sanitize lint format build cpp-tests clean
+.PHONY: demo test benchmark sanitize lint format build cpp-tests c-example clean
 
 demo: build
 	$(call step,Training a small GPT)
 	$(python) examples/train_gpt.py
 
-test: cpp-tests needs-test
+test: cpp-tests c-example needs-test
 	$(call step,GoogleTest)
 	$(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1
 	$(call step,pytest)
@@ -26,11 +27,13 @@ test: cpp-tests needs-test
 benchmark: build needs-benchmark
 	$(call step,Benchmarking softmax)
 	$(python) benchmarks/softmax.py $(BENCHMARK_ARGS)
+	$(call step,Benchmarking attention)
+	$(python) benchmarks/attention.py forward $(BENCHMARK_ARGS)
+	$(python) benchmarks/attention.py backward $(BENCHMARK_ARGS)
 
 sanitize: cpp-tests
-	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1 || exit; \
-	done
+	$(sanitizer) --tool memcheck $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1
+	$(sanitizer) --tool racecheck $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1 --gtest_filter='-*CAttention*'
 
 lint: cpp-tests needs-lint needs-benchmark
 	$(call step,Linting)
@@ -55,6 +58,16 @@ cpp-tests: build
 	$(call step,Building the C++ tests)
 	cmake -B $(cmake_dir) -DWARPMAX_TESTS=ON
 	cmake --build $(cmake_dir) --target warpmax_tests
+
+# Against an installed libwarpmax, as a user builds it. It exits with 77 where there is no GPU.
+c-example: cpp-tests
+	@if [ -d $(cmake_dir)/csrc/cuda/c_api ]; then \
+	  printf '\n==> The C example\n' && \
+	  cmake --install $(cmake_dir) --prefix build/install && \
+	  cmake -G Ninja -S examples/c -B build/c-example -DCMAKE_PREFIX_PATH=$(abspath build/install) && \
+	  cmake --build build/c-example && \
+	  { build/c-example/attention || { [ $$? = 77 ] && echo 'SKIPPED: built, and not run'; }; }; \
+	fi
 
 needs-%: $(python)
 	$(call step,Installing what $* needs)

@@ -1,6 +1,7 @@
 """The attention grids: shapes, inputs, and the work that each cell must do."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,10 @@ class Inputs:
     hide: Tensor | None = None
     offsets: Tensor | None = None
     longest: int = 0
+    shows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None  # ~hide, as a rule
+
+    def leaves(self) -> list[Tensor]:
+        return [self.q, self.k, self.v, *([] if self.bias is None else [self.bias])]
 
     def flops(self) -> float:
         batch, queries, heads, size = self.q.shape
@@ -87,10 +92,12 @@ class Cell:
         elif self.mode == "key padding":
             used = torch.linspace(keys // 4, keys, batch, device=device).long()
             inputs.hide = positions >= used.view(batch, 1, 1, 1)
+            inputs.shows = lambda b, h, i, j: j < used[b]
         elif self.mode == "documents":
             document = positions // DOCUMENT
             hide = (document != document[:, None]) | (positions > positions[:, None])
             inputs.hide = hide.repeat(batch, 1, 1, 1)
+            inputs.shows = lambda b, h, i, j: (i // DOCUMENT == j // DOCUMENT) & (j <= i)
         return inputs
 
 

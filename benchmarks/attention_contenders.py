@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from attention_cells import Inputs
 from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
@@ -17,6 +18,11 @@ from torch.nn.attention.varlen import varlen_attn
 import warpmax
 
 Call = Callable[[], Tensor]
+Contender = Callable[[Inputs], Call | None]
+
+DETERMINISTIC = "warpmax deterministic"
+SM80 = "warpmax sm80"
+OURS = ("warpmax", DETERMINISTIC, SM80)
 
 
 def _ragged_arguments(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, int]:
@@ -29,7 +35,7 @@ def _heads_first(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
     return inputs.q.transpose(1, 2), inputs.k.transpose(1, 2), inputs.v.transpose(1, 2)
 
 
-def ours(inputs: Inputs) -> Call:
+def ours(inputs: Inputs, deterministic: bool = False) -> Call:
     if inputs.offsets is not None:
         arguments = _ragged_arguments(inputs)
         return lambda: warpmax.attention_varlen(*arguments, causal=inputs.causal)[None]
@@ -42,17 +48,12 @@ def ours(inputs: Inputs) -> Call:
         dropout_p=inputs.dropout_p,
         bias=inputs.bias,
         hide=inputs.hide,
+        deterministic=deterministic,
     )
 
 
-def ours_sm80(inputs: Inputs) -> Call:
-    call = ours(inputs)
-
-    def forced() -> Tensor:
-        with mock.patch.dict(os.environ, WARPMAX_ATTENTION_KERNEL="sm80"):
-            return call()
-
-    return forced
+def kernel_choice(name: str) -> contextlib.AbstractContextManager[object]:
+    return mock.patch.dict(os.environ, WARPMAX_ATTENTION_KERNEL="sm80" if name == SM80 else "")
 
 
 def pytorch(backend: SDPBackend | None, inputs: Inputs) -> Call | None:
@@ -85,18 +86,19 @@ def pytorch_varlen(inputs: Inputs) -> Call | None:
 
 
 def flex(inputs: Inputs) -> Call | None:
-    """Its block mask is built before the clock starts."""
-    bias, hide = inputs.bias, inputs.hide
-    if bias is None and hide is None:
+    """It gets the mask as a rule, and its block mask is built before the clock starts."""
+    bias, shows = inputs.bias, inputs.shows
+    if bias is None and shows is None:
         return None
     torch.compiler.reset()
+    # Or the backward pass could be run, and so timed, only once.
+    functorch_config.donated_buffer = False
     attend = partial(torch.compile(flex_attention, dynamic=False), *_heads_first(inputs))
     if bias is not None:
         attend = partial(attend, score_mod=lambda score, b, h, i, j: score + bias[0, h, i, j])
-    if hide is not None:
+    if shows is not None:
         batch, queries, keys = inputs.q.shape[0], inputs.q.shape[1], inputs.k.shape[1]
-        shows = (~hide).expand(batch, 1, queries, keys)
-        mask = create_block_mask(lambda b, h, i, j: shows[b, 0, i, j], batch, None, queries, keys)
+        mask = create_block_mask(shows, batch, None, queries, keys)
         attend = partial(attend, block_mask=mask)
     return lambda: torch.as_tensor(attend()).transpose(1, 2)
 
@@ -114,17 +116,17 @@ def flash_attention_3(inputs: Inputs) -> Call | None:
     return partial(module.flash_attn_func, inputs.q, inputs.k, inputs.v, causal=inputs.causal)
 
 
-OURS = ("warpmax", "warpmax sm80")
-GPU_CONTENDERS: dict[str, Callable[[Inputs], Call | None]] = {
+GPU_CONTENDERS: dict[str, Contender] = {
     "warpmax": ours,
-    "warpmax sm80": ours_sm80,
+    DETERMINISTIC: partial(ours, deterministic=True),
+    SM80: ours,
     "cuDNN": partial(pytorch, SDPBackend.CUDNN_ATTENTION),
     "FlashAttention-2": partial(pytorch, SDPBackend.FLASH_ATTENTION),
     "FlashAttention-3": flash_attention_3,
     "FlexAttention": flex,
     "PyTorch varlen": pytorch_varlen,
 }
-CPU_CONTENDERS: dict[str, Callable[[Inputs], Call | None]] = {
+CPU_CONTENDERS: dict[str, Contender] = {
     "warpmax": ours,
     "PyTorch": partial(pytorch, None),
 }

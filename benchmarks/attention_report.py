@@ -41,17 +41,19 @@ def _grid_table(title: str, records: list[Record], copy_rate: float) -> str:
 
 def gpu_tables(results: Record) -> str:
     rate = results["copy rate"]
+    calls = [[name, f"{s * 1e6:.1f}"] for name, s in results["tiny call"].items()]
     return "\n".join(
         [
             f"{results['machine']}. Copy rate {rate / 1e9:,.0f} GB/s.",
-            "Forward; bf16 unless named.\n",
+            f"{results['direction'].capitalize()}; bf16 unless named.\n",
             *(_grid_table(title, records, rate) for title, records in results["grids"].items()),
-            table(
-                ["One no-grad eager call on a tiny input", "Microseconds"],
-                ([name, f"{s * 1e6:.1f}"] for name, s in results["tiny call"].items()),
+            *(
+                [table(["One no-grad eager call on a tiny input", "Microseconds"], calls)]
+                if calls
+                else []
             ),
             table(
-                ["Tokens; causal with a key mask, H 16, D 128", "Bytes beyond inputs and output"],
+                ["Tokens; causal with a key mask, H 16, D 128", "Bytes beyond inputs and results"],
                 ([f"{int(n):,}", f"{size:,}"] for n, size in results["extra bytes"].items()),
             ),
         ]
@@ -59,7 +61,8 @@ def gpu_tables(results: Record) -> str:
 
 
 def cpu_table(results: Record) -> str:
-    return f"{results['machine']}. Forward; bf16 unless named.\n\n" + table(
+    title = f"{results['machine']}. {results['direction'].capitalize()}; bf16 unless named.\n\n"
+    return title + table(
         ["Cell", "warpmax, ms", "Times as fast as PyTorch"],
         (
             [r["cell"], f"{r['seconds']['warpmax'] * 1e3:.1f}", _lead(_rates(r))]
@@ -74,7 +77,16 @@ def draw_chart(results: Record, path: Path) -> None:
     grids = [results["grids"][title] for title in ("dense", "options")]
     figure = Figure(figsize=(13, 5), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True, width_ratios=[len(grid) for grid in grids])
-    colours = ("#d62728", "#ff9896", "#2ca02c", "#7f7f7f", "#9467bd", "#1f77b4", "#8c564b")
+    colours = (
+        "#d62728",
+        "#ff7f0e",
+        "#ff9896",
+        "#2ca02c",
+        "#7f7f7f",
+        "#9467bd",
+        "#1f77b4",
+        "#8c564b",
+    )
     legend = {}
     for panel, records in zip(panels, grids, strict=True):
         for name, colour in zip(GPU_CONTENDERS, colours, strict=True):
@@ -87,6 +99,6 @@ def draw_chart(results: Record, path: Path) -> None:
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="TFLOP/s over visible scores", ylim=(0, None))
-    figure.suptitle(f"Attention forward in bf16 on {results['machine']}")
+    figure.suptitle(f"Attention {results['direction']} in bf16 on {results['machine']}")
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)

@@ -1,4 +1,4 @@
-"""Trains one small GPT twice, with `warpmax.softmax` and with `torch.softmax`, and compares them.
+"""Trains one small GPT on `torch.softmax`, `warpmax.softmax` and `warpmax.attention`.
 
 The text is Python's language reference, which comes with the interpreter.
 """
@@ -18,17 +18,33 @@ from torch import Tensor, nn
 import warpmax
 from warpmax import _build_info
 
-CausalSoftmax = Callable[[Tensor, float], Tensor]
+# Takes q, k and v, each [batch, tokens, heads, size].
+CausalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 BYTE_VALUES = 256
 
 
-def warpmax_softmax(scores: Tensor, scale: float) -> Tensor:
-    return warpmax.softmax(scores, scale=scale, causal=True)
+def with_warpmax_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return warpmax.attention(q, k, v, causal=True)
 
 
-def torch_softmax(scores: Tensor, scale: float) -> Tensor:
+def with_warpmax_softmax(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k)
+    probs = warpmax.softmax(scores, scale=q.shape[-1] ** -0.5, causal=True)
+    return torch.einsum("bhqk,bkhd->bqhd", probs, v)
+
+
+def with_torch_softmax(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-    return torch.softmax((scores * scale).masked_fill(future, -torch.inf), -1, dtype=scores.dtype)
+    probs = torch.softmax(scores.masked_fill(future, -torch.inf), -1, dtype=scores.dtype)
+    return torch.einsum("bhqk,bkhd->bqhd", probs, v)
+
+
+ATTENTIONS = {
+    "torch.softmax": with_torch_softmax,
+    "warpmax.softmax": with_warpmax_softmax,
+    "warpmax.attention": with_warpmax_attention,
+}
 
 
 @dataclass(frozen=True)
@@ -43,10 +59,10 @@ class Settings:
 
 
 class Block(nn.Module):
-    def __init__(self, settings: Settings, softmax: CausalSoftmax) -> None:
+    def __init__(self, settings: Settings, attention: CausalAttention) -> None:
         super().__init__()
         width = settings.width
-        self.heads, self.softmax = settings.heads, softmax
+        self.heads, self.attention = settings.heads, attention
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
         self.mlp = nn.Sequential(
@@ -54,19 +70,18 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = self.softmax(q @ k.mT, q.shape[-1] ** -0.5) @ v
-        x = x + self.merge(attended.transpose(1, 2).flatten(2))
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        x = x + self.merge(self.attention(q, k, v).flatten(2))
         return x + self.mlp(x)
 
 
 class GPT(nn.Module):
-    def __init__(self, settings: Settings, softmax: CausalSoftmax) -> None:
+    def __init__(self, settings: Settings, attention: CausalAttention) -> None:
         super().__init__()
         self.tokens = nn.Embedding(BYTE_VALUES, settings.width)
         self.positions = nn.Parameter(torch.randn(settings.context, settings.width))
         self.body = nn.Sequential(
-            *(Block(settings, softmax) for _ in range(settings.layers)),
+            *(Block(settings, attention) for _ in range(settings.layers)),
             nn.LayerNorm(settings.width),
             nn.Linear(settings.width, BYTE_VALUES),
         )
@@ -82,12 +97,12 @@ class Run:
     peak_bytes: int
 
 
-def train(name: str, softmax: CausalSoftmax, settings: Settings) -> Run:
+def train(name: str, attention: CausalAttention, settings: Settings) -> Run:
     torch.manual_seed(0)
     on_gpu = settings.device == "cuda"
     text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
     passages = text.to(settings.device).long().unfold(0, settings.context + 1, 1)
-    model = GPT(settings, softmax).to(settings.device)
+    model = GPT(settings, attention).to(settings.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
     losses: list[float] = []
@@ -129,10 +144,10 @@ def main() -> None:
         print(f"Training on the CPU in fp32: {settings}", flush=True)
 
     runs = {}
-    for name, softmax in {"warpmax": warpmax_softmax, "torch.softmax": torch_softmax}.items():
+    for name, attention in ATTENTIONS.items():
         # A process each, so that each has its own peak memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            runs[name] = process.submit(train, name, softmax, settings).result()
+            runs[name] = process.submit(train, name, attention, settings).result()
 
     rows: dict[str, Callable[[Run], str]] = {
         "first loss": lambda run: f"{run.losses[0]:.4f}",
@@ -140,9 +155,9 @@ def main() -> None:
         "time": lambda run: f"{run.seconds:.2f} s",
         "peak memory": lambda run: f"{run.peak_bytes / 2**20:,.0f} MiB",
     }
-    print(f"\n{'':12}" + "".join(f"{name:>16}" for name in runs))
+    print(f"\n{'':12}" + "".join(f"{name:>19}" for name in runs))
     for title, entry in rows.items():
-        print(f"{title:12}" + "".join(f"{entry(run):>16}" for run in runs.values()))
+        print(f"{title:12}" + "".join(f"{entry(run):>19}" for run in runs.values()))
     by_step = zip(*(run.losses for run in runs.values()), strict=True)
     print(f"largest difference in loss at any step: {max(max(s) - min(s) for s in by_step):.2e}")
 

@@ -1,10 +1,13 @@
-// The CPU back end's entry point. It runs on PyTorch's intra-op threads.
+// The CPU back end's entry points. They run on PyTorch's intra-op threads.
 #pragma once
 
-#include "warpmax/attention/params.h"
+#include "warpmax/attention/backward/gradients.h"
 
 namespace warpmax::attention::cpu_backend {
 
 void forward(const Params& params);
+
+// For a call that has_scores().
+void backward(const Params& params, const Gradients& grad);
 
 }  // namespace warpmax::attention::cpu_backend

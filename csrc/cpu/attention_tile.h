@@ -57,6 +57,8 @@ class ScoreTile {
   int rows() const { return rows_; }
   RowIndex<int> index(int row) const { return work_.row(args_, row).index; }
   KeyRange<int> keys() const { return keys_; }
+  const Matrix& q() const { return q_; }
+  const Matrix& k() const { return k_; }
   const Matrix& matrix() const { return scores_; }
   Acc* row(int row) const { return scores_.row<Acc>(row); }
 
@@ -83,7 +85,8 @@ class ScoreTile {
   }
 
   // Turns a row's visible products into scores, and the rest into 0. Returns the maximum.
-  Acc apply_rules(int number, Acc max) const {
+  // `slopes`, if given, gets a softcap's derivatives.
+  Acc apply_rules(int number, Acc max, Acc* slopes = nullptr) const {
     const RowScores<T> rules(args_, index(number), work_.band.diagonal);
     const KeyRange<int> columns = visible(number);
     Acc* scores = row(number);
@@ -104,14 +107,16 @@ class ScoreTile {
       });
     } else {
       each_vector([&](V x, int64_t at, int64_t count) {
-        return rules.of(x, keys_.begin + columns.begin + at, count).score;
+        const CappedScore<V> result = rules.of(x, keys_.begin + columns.begin + at, count);
+        if (slopes != nullptr) store(slopes + columns.begin + at, count, result.derivative);
+        return result.score;
       });
     }
     return lane_max(maxima);
   }
 
   // With dropout, heads are not packed, so rows are consecutive queries.
-  void drop() const {
+  void drop(const Matrix& values) const {
     const Dropout& dropout = args_.dropout;
     if (dropout.seed == nullptr) return;
     const uint64_t stream = dropout.stream(work_.batch, work_.head);
@@ -125,7 +130,7 @@ class ScoreTile {
           for (int e = 0; e < kWordKeys / 2; ++e) {
             const int number = first_row + lane_row(lane, row_of(e));
             const int column = first_column + lane_column(lane) + column_of(e);
-            if (number < rows_ && column < columns) row(number)[column] *= Acc(kept[e]);
+            if (number < rows_ && column < columns) values.row<Acc>(number)[column] *= Acc(kept[e]);
           }
         }
       }

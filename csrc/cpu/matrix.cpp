@@ -24,6 +24,11 @@ void Matrix::set_product_with_transposed(const Matrix& a, const Matrix& b) {
   at::cpu::mm_out(tensor_, a.tensor_, b.transposed_);
 }
 
+void Matrix::set_transposed_product(const Matrix& a, const Matrix& b) {
+  reshape(a.tensor_.size(1), b.tensor_.size(1));
+  at::cpu::mm_out(tensor_, a.transposed_, b.tensor_);
+}
+
 void Matrix::set_product(const Matrix& a, const Matrix& b) {
   reshape(a.tensor_.size(0), b.tensor_.size(1));
   at::cpu::mm_out(tensor_, a.tensor_, b.tensor_);

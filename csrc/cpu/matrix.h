@@ -17,7 +17,16 @@ class Matrix {
     return static_cast<T*>(data_) + index * columns_;
   }
 
+  template <class T>
+  void add_to(T* sums) const {
+    const T* values = row<T>(0);
+    const int64_t count = tensor_.numel();
+    for (int64_t at = 0; at < count; ++at) sums[at] += values[at];
+  }
+
+  // a * transposed b, transposed a * b, and a * b.
   void set_product_with_transposed(const Matrix& a, const Matrix& b);
+  void set_transposed_product(const Matrix& a, const Matrix& b);
   void set_product(const Matrix& a, const Matrix& b);
 
  private:

@@ -1,4 +1,5 @@
-add_library(warpmax_cuda STATIC attention.cu attention_simple.cu clusters.cu softmax.cu)
+add_library(warpmax_cuda STATIC attention.cu attention_backward.cu attention_backward_simple.cu
+                                attention_simple.cu clusters.cu softmax.cu)
 set(targets warpmax_cuda)
 
 # Fills in a template with the caller's variables. A tuned instance must not spill registers.
@@ -32,10 +33,15 @@ if(hopper)
   set_target_properties(warpmax_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_sources(warpmax_cuda PRIVATE $<TARGET_OBJECTS:warpmax_sm90>)
   target_compile_definitions(warpmax_cuda PRIVATE WARPMAX_WITH_SM90)
+  target_compile_definitions(warpmax_sm90 PRIVATE WARPMAX_WITH_SM90)
   list(APPEND targets warpmax_sm90)
 endif()
 
 foreach(T IN ITEMS __half __nv_bfloat16)
+  add_instance(warpmax_cuda attention_backward_sm80.cu.in attention_backward_sm80_${T} ON)
+  if(hopper)
+    add_instance(warpmax_sm90 attention_backward_sm90.cu.in attention_backward_sm90_${T} ON)
+  endif()
   foreach(VARIANT IN ITEMS Plain General)
     add_instance(warpmax_cuda attention_sm80.cu.in attention_sm80_${VARIANT}_${T} ON)
     if(hopper)

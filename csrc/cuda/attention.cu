@@ -1,4 +1,4 @@
-// The CUDA entry points: a planned call's kernels, in order.
+// The forward pass's kernels in order, and the small ones that the backward pass shares.
 #include <algorithm>
 #include <cstdlib>
 #include <string_view>
@@ -13,26 +13,39 @@
 namespace warpmax::attention::cuda_backend {
 namespace {
 
-#ifdef WARPMAX_WITH_SM90
-constexpr bool kHasSm90 = true;
-#else
-constexpr bool kHasSm90 = false;
-#endif
-
-template <class T, Variant kVariant, int kShape = 0>
-cudaError_t launch_half(const Launch& launch) {
-  if constexpr (kShape + 1 < kHeadShapeCount) {
-    if (launch.plan.head_shape != kShape) return launch_half<T, kVariant, kShape + 1>(launch);
+template <class T>
+cudaError_t attend(const Launch& launch) {
+  if constexpr (sizeof(T) > 2) {
+    return launch_simple<T>(launch);
+  } else {
+    const KernelArgs& args = launch.args;
+    if (args.counter)
+      WARPMAX_TRY(cudaMemsetAsync(args.counter, 0, sizeof(uint32_t), launch.stream));
+    WARPMAX_TRY(summarise_mask(launch));
+    WARPMAX_TRY((launch_half<T, kHeadShapeCount>(launch)));
+    if (args.split_sums == nullptr) return cudaSuccess;
+    const int threads = ceil_div(args.value_size, kLanes) * kLanes;
+    return launch_kernel(combine_kernel<T>, args.out_rows(), threads, 0, launch.stream, args);
   }
-  if constexpr (kHasSm90) {
-    if (launch.plan.kernel == Kernel::kSm90) {
-      return launch_sm90<Traits<T, Kernel::kSm90, kShape, kVariant>>(launch);
-    }
-  }
-  return launch_sm80<Traits<T, Kernel::kSm80, kShape, kVariant>>(launch);
 }
 
+template <class T>
+cudaError_t run(const Params& params, const Plan& plan, char* workspace, cudaStream_t stream) {
+  if (params.ragged() && !params.tokens_are_a_bound)
+    WARPMAX_TRY(fill_unused_rows(unused_outputs(params), stream));
+  if (params.size[kBatch] == 0) return cudaSuccess;
+  if (plan.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
+  WARPMAX_TRY(attend<T>({make_kernel_args(params, plan, workspace), plan, stream}));
+  if (!params.probs) return cudaSuccess;
+  const Plan simple = make_simple_plan(params);
+  if (simple.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
+  return launch_probs<T>({make_kernel_args(params, simple, nullptr), simple, stream});
+}
+
+}  // namespace
+
 cudaError_t summarise_mask(const Launch& launch) {
+  if (!launch.args.mask_summary) return cudaSuccess;
   SummaryShape shape{.tile_keys = launch.plan.tile.keys};
   std::copy_n(launch.plan.summary_size, kAxes, shape.size);
   if (shape.tiles() > INT32_MAX) return cudaErrorInvalidConfiguration;
@@ -40,48 +53,12 @@ cudaError_t summarise_mask(const Launch& launch) {
                        launch.args, shape);
 }
 
-template <class T>
-cudaError_t attend(const Launch& launch) {
-  if constexpr (sizeof(T) > 2) {
-    return launch_simple<T>(launch);
-  } else {
-    const KernelArgs& args = launch.args;
-    cudaError_t status = cudaSuccess;
-    if (args.counter) status = cudaMemsetAsync(args.counter, 0, sizeof(uint32_t), launch.stream);
-    if (status == cudaSuccess && args.mask_summary) status = summarise_mask(launch);
-    if (status != cudaSuccess) return status;
-    status = launch.plan.variant == Variant::kPlain ? launch_half<T, Variant::kPlain>(launch)
-                                                    : launch_half<T, Variant::kGeneral>(launch);
-    if (status != cudaSuccess || args.split_sums == nullptr) return status;
-    const int threads = ceil_div(args.value_size, kLanes) * kLanes;
-    return launch_kernel(combine_kernel<T>, args.out_rows(), threads, 0, launch.stream, args);
-  }
-}
-
-template <class T>
-cudaError_t clear_unused_tokens(const Params& params, cudaStream_t stream) {
+cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream) {
   constexpr int64_t kBlocksSharingHeads = 8;
-  const dim3 grid(ceil_div(params.out_tokens(), kClearingThreads),
-                  smaller(params.size[kHead], kBlocksSharingHeads));
-  return launch_kernel(clear_unused_tokens_kernel<T>, grid, kClearingThreads, 0, stream, params);
+  const dim3 grid(ceil_div(results.side.packing.tokens, kClearingThreads),
+                  smaller(results.first.heads, kBlocksSharingHeads));
+  return launch_kernel(fill_unused_rows_kernel, grid, kClearingThreads, 0, stream, results);
 }
-
-template <class T>
-cudaError_t run(const Params& params, const Plan& plan, char* workspace, cudaStream_t stream) {
-  cudaError_t status = cudaSuccess;
-  if (params.ragged() && !params.tokens_are_a_bound) {
-    status = clear_unused_tokens<T>(params, stream);
-  }
-  if (status != cudaSuccess || params.size[kBatch] == 0) return status;
-  if (plan.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  status = attend<T>({make_kernel_args(params, plan, workspace), plan, stream});
-  if (status != cudaSuccess || !params.probs) return status;
-  const Plan simple = make_simple_plan(params);
-  if (simple.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return launch_probs<T>({make_kernel_args(params, simple, nullptr), simple, stream});
-}
-
-}  // namespace
 
 cudaError_t current_device(Device& device) {
   int index = 0;

@@ -5,7 +5,11 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime_api.h>
 
-#include "warpmax/attention/kernel_args.h"
+#include "warpmax/attention/backward/work.h"
+#include "warpmax/attention/unused_rows.h"
+
+#define WARPMAX_TRY(call) \
+  if (const cudaError_t status = (call); status != cudaSuccess) return status
 
 namespace warpmax::attention::cuda_backend {
 
@@ -15,26 +19,67 @@ struct Launch {
   cudaStream_t stream;
 };
 
-template <class Traits>
-cudaError_t launch_sm90(const Launch& launch);
+struct BackwardLaunch {
+  const BackwardArgs& args;
+  const BackwardPlan& plan;
+  cudaStream_t stream;
+};
 
-template <class Traits>
+template <class T, int kShape, Variant kVariant>
+cudaError_t launch_sm90(const Launch& launch);
+template <class T, int kShape, Variant kVariant>
+cudaError_t launch_sm90(const BackwardLaunch& launch);
+
+template <class T, int kShape, Variant kVariant>
 cudaError_t launch_sm80(const Launch& launch);
+template <class T, int kShape, Variant kVariant>
+cudaError_t launch_sm80(const BackwardLaunch& launch);
 
 template <class T>
 cudaError_t launch_simple(const Launch& launch);
+template <class T>
+cudaError_t launch_simple(const BackwardLaunch& launch);
 
 template <class T>
 cudaError_t launch_probs(const Launch& launch);
+template <class T>
+cudaError_t launch_bias_gradient(const BackwardLaunch& launch);
+
+// Does nothing if the plan has no summary.
+cudaError_t summarise_mask(const Launch& launch);
+cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream);
+
+#ifdef WARPMAX_WITH_SM90
+inline constexpr bool kHasSm90 = true;
+#else
+inline constexpr bool kHasSm90 = false;
+#endif
+
+// The kernel that a plan names, among the first kShapes head shapes.
+template <class T, int kShapes, class AnyLaunch>
+cudaError_t launch_half(const AnyLaunch& launch) {
+  constexpr int kShape = kShapes - 1;
+  if constexpr (kShape > 0) {
+    if (launch.plan.head_shape != kShape) return launch_half<T, kShape>(launch);
+  }
+  const bool plain = launch.plan.variant == Variant::kPlain;
+  if constexpr (kHasSm90) {
+    if (launch.plan.kernel == Kernel::kSm90) {
+      return plain ? launch_sm90<T, kShape, Variant::kPlain>(launch)
+                   : launch_sm90<T, kShape, Variant::kGeneral>(launch);
+    }
+  }
+  return plain ? launch_sm80<T, kShape, Variant::kPlain>(launch)
+               : launch_sm80<T, kShape, Variant::kGeneral>(launch);
+}
 
 #ifdef __CUDACC__
 template <class... Args>
 cudaError_t launch_kernel(void (*kernel)(Args...), dim3 grid, int threads, int shared_bytes,
                           cudaStream_t stream, const Args&... args) {
   if (shared_bytes > 48 * 1024) {
-    const cudaError_t status =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-    if (status != cudaSuccess) return status;
+    WARPMAX_TRY(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   const void* pointers[] = {&args...};
   return cudaLaunchKernel(kernel, grid, threads, const_cast<void**>(pointers), shared_bytes,

@@ -88,4 +88,11 @@ cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_ro
   return encoded ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+cudaError_t make_grad_out_map(const Params& params, const View& grad_out, int rows,
+                              CUtensorMap& map) {
+  const Extents extents{params.value_size, params.size[kHead], params.size[kQuery],
+                        params.size[kBatch]};
+  return encode(params, grad_out, extents, 1, rows, map) ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 }  // namespace warpmax::attention::sm90

@@ -73,71 +73,143 @@ attention::Packing packing_of(PackedSide& side, const Tensor& tokens) {
   return {integers_of(side.offsets), integers_of(side.used), static_cast<int32_t>(tokens.size(0))};
 }
 
-void launch(const attention::Params& params, at::Device device) {
-  check_back_end(device);
+View rows_of(const Tensor& tensor) { return view_of(tensor, {kQuery, kHead, kBatch}); }
+
+// A result, or a stand-in for it with the padded rows that the kernels write.
+class PaddedResult {
+ public:
+  explicit PaddedResult(const Tensor& result) : result_(result), padded_(result) {
+    if (kernel_features(result) == result.size(-1)) return;
+    at::DimVector shape(result.sizes());
+    shape.back() = kernel_features(result);
+    padded_ = result.new_empty(shape);
+  }
+
+  View view() const { return tokens_of(padded_); }
+
+  void finish() const {
+    if (!padded_.is_same(result_)) result_.copy_(padded_.narrow(-1, 0, result_.size(-1)));
+  }
+
+ private:
+  Tensor result_;
+  Tensor padded_;
+};
+
+#ifdef WARPMAX_WITH_CUDA
+attention::Device current_gpu() {
+  attention::Device gpu;
+  check_launch(attention::cuda_backend::current_device(gpu));
+  return gpu;
+}
+
+c10::DataPtr workspace(int64_t bytes) {
+  return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+}
+#endif
+
+void launch_forward(const attention::Params& params, [[maybe_unused]] at::Device device) {
 #ifdef WARPMAX_WITH_CUDA
   if (device.is_cuda()) {
     const c10::cuda::CUDAGuard guard(device);
-    attention::Device gpu;
-    check_launch(attention::cuda_backend::current_device(gpu));
-    const attention::Plan plan = attention::make_plan(params, gpu);
-    const c10::DataPtr workspace =
-        c10::cuda::CUDACachingAllocator::get()->allocate(plan.workspace.bytes());
+    const attention::Plan plan = attention::make_plan(params, current_gpu());
     return check_launch(attention::cuda_backend::forward(
-        params, plan, workspace.get(), c10::cuda::getCurrentCUDAStream(device.index())));
+        params, plan, workspace(plan.workspace.bytes()).get(), c10::cuda::getCurrentCUDAStream()));
   }
 #endif
   attention::cpu_backend::forward(params);
 }
 
+void launch_backward(const attention::Params& params, const attention::Gradients& grad,
+                     [[maybe_unused]] at::Device device) {
+#ifdef WARPMAX_WITH_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    const attention::BackwardPlan plan = attention::make_backward_plan(params, grad, current_gpu());
+    return check_launch(attention::cuda_backend::backward(params, grad, plan,
+                                                          workspace(plan.workspace_bytes()).get(),
+                                                          c10::cuda::getCurrentCUDAStream()));
+  }
+#endif
+  attention::cpu_backend::backward(params, grad);
+}
+
 }  // namespace
 
-void run_attention(AttentionInputs inputs, ScoreOptions options, at::IntArrayRef scores,
-                   const AttentionResults& results) {
-  const at::ScalarType type = inputs.q.scalar_type();
-  for (Tensor* tokens : {&inputs.q, &inputs.k, &inputs.v}) *tokens = addressable(*tokens);
-  options.alibi_slopes = converted(options.alibi_slopes, at::toOpMathType(type));
-  options.sink = converted(options.sink, at::toOpMathType(type));
-  if (Tensor& bias = options.bias; inputs.q.is_cuda() && scores_of(bias).strides.along[kKey] != 0) {
+AttentionCall::AttentionCall(AttentionInputs inputs, ScoreOptions options, at::IntArrayRef scores)
+    : inputs_(std::move(inputs)), options_(std::move(options)) {
+  check_back_end(inputs_.q.device());
+  const at::ScalarType type = inputs_.q.scalar_type();
+  for (Tensor* tokens : {&inputs_.q, &inputs_.k, &inputs_.v}) *tokens = addressable(*tokens);
+  options_.alibi_slopes = converted(options_.alibi_slopes, at::toOpMathType(type));
+  options_.sink = converted(options_.sink, at::toOpMathType(type));
+  if (Tensor& bias = options_.bias;
+      inputs_.q.is_cuda() && scores_of(bias).strides.along[kKey] != 0) {
     if (bias.stride(-1) != 1) bias = copied(bias, bias.size(-1));
   }
-  Tensor out = results.out;
-  if (out.size(-1) != inputs.v.size(-1)) {
-    at::DimVector shape(out.sizes());
-    shape.back() = inputs.v.size(-1);
-    out = out.new_empty(shape);
-  }
 
-  attention::Params params;
-  std::copy(scores.begin(), scores.end(), params.size);
-  params.key_heads = inputs.k.size(-2);
-  params.head_size = static_cast<int>(inputs.q.size(-1));
-  params.value_size = static_cast<int>(inputs.v.size(-1));
-  params.type = dtype_of(type);
-  params.q = tokens_of(inputs.q);
-  params.k = tokens_of(inputs.k);
-  params.v = tokens_of(inputs.v);
-  params.out = tokens_of(out);
-  params.lse = view_of(results.lse, {kQuery, kHead, kBatch});
-  params.probs = scores_of(results.probs);
-  if (inputs.ragged()) {
-    params.packed_queries = packing_of(inputs.queries, inputs.q);
-    params.packed_keys = packing_of(inputs.keys, inputs.k);
-    params.size[kQuery] = smaller(params.size[kQuery], inputs.q.size(0));
-    params.size[kKey] = smaller(params.size[kKey], inputs.k.size(0));
-    TORCH_CHECK_VALUE(larger(params.size[kQuery], params.size[kKey]) <= attention::kMaxLength,
+  std::copy(scores.begin(), scores.end(), params_.size);
+  params_.key_heads = inputs_.k.size(-2);
+  params_.head_size = static_cast<int>(inputs_.q.size(-1));
+  params_.value_size = static_cast<int>(inputs_.v.size(-1));
+  params_.type = dtype_of(type);
+  params_.q = tokens_of(inputs_.q);
+  params_.k = tokens_of(inputs_.k);
+  params_.v = tokens_of(inputs_.v);
+  if (inputs_.ragged()) {
+    params_.packed_queries = packing_of(inputs_.queries, inputs_.q);
+    params_.packed_keys = packing_of(inputs_.keys, inputs_.k);
+    params_.size[kQuery] = smaller(params_.size[kQuery], inputs_.q.size(0));
+    params_.size[kKey] = smaller(params_.size[kKey], inputs_.k.size(0));
+    TORCH_CHECK_VALUE(larger(params_.size[kQuery], params_.size[kKey]) <= attention::kMaxLength,
                       "max_seqlen_q and max_seqlen_k take at most ", attention::kMaxLength);
   }
-  set_scalars(params, options);
-  params.hide = scores_of(options.hide);
-  params.bias = scores_of(options.bias);
-  params.alibi_slopes = view_of(options.alibi_slopes, {kHead, kBatch});
-  params.sink = view_of(options.sink, {kHead});
-  params.window = window_of(options);
-  params.dropout = attention::Dropout::make(seed_of(options), options.dropout_p);
+  set_scalars(params_, options_);
+  params_.hide = scores_of(options_.hide);
+  params_.bias = scores_of(options_.bias);
+  params_.alibi_slopes = view_of(options_.alibi_slopes, {kHead, kBatch});
+  params_.sink = view_of(options_.sink, {kHead});
+  params_.window = window_of(options_);
+  params_.dropout = attention::Dropout::make(seed_of(options_), options_.dropout_p);
+}
 
-  launch(params, out.device());
-  if (!out.is_same(results.out)) results.out.copy_(out.narrow(-1, 0, results.out.size(-1)));
+void AttentionCall::forward(const AttentionResults& results) {
+  const PaddedResult out(results.out);
+  params_.out = out.view();
+  params_.lse = rows_of(results.lse);
+  params_.lse_residual = rows_of(results.lse_residual);
+  params_.probs = scores_of(results.probs);
+  // The kernels give no residual to tokens that are in no sequence.
+  if (inputs_.ragged() && params_.lse_residual) results.lse_residual.zero_();
+  launch_forward(params_, inputs_.q.device());
+  out.finish();
+}
+
+void AttentionCall::backward(const AttentionResults& results, const AttentionGradients& gradients,
+                             bool deterministic) {
+  if (!attention::has_scores(params_)) {
+    for (const Tensor& result : {gradients.q, gradients.k, gradients.v}) result.zero_();
+    if (!gradients.sink.defined()) return;
+    // Where there is a row, its `lse` is the sink.
+    gradients.sink.zero_();
+    if (gradients.lse.defined())
+      gradients.sink.add_(gradients.lse).masked_fill_(results.lse.isneginf(), 0);
+    return;
+  }
+  const Tensor out = addressable(results.out);
+  const Tensor grad_out = addressable(gradients.out);
+  const PaddedResult grad_q(gradients.q);
+  const PaddedResult grad_k(gradients.k);
+  const PaddedResult grad_v(gradients.v);
+  params_.out = tokens_of(out);
+  params_.lse = rows_of(results.lse);
+  params_.lse_residual = rows_of(results.lse_residual);
+  launch_backward(
+      params_,
+      {tokens_of(grad_out), rows_of(gradients.lse), grad_q.view(), grad_k.view(), grad_v.view(),
+       scores_of(gradients.bias), rows_of(gradients.sink), deterministic},
+      out.device());
+  for (const PaddedResult* result : {&grad_q, &grad_k, &grad_v}) result->finish();
 }
 
 }  // namespace warpmax::ops

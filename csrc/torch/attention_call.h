@@ -2,17 +2,42 @@
 #pragma once
 
 #include "attention_inputs.h"
+#include "warpmax/attention/params.h"
 
 namespace warpmax::ops {
 
-// `lse` and `probs` may be undefined.
+// All but `out` may be undefined.
 struct AttentionResults {
   Tensor out;
   Tensor lse;
+  Tensor lse_residual;
   Tensor probs;
 };
 
-void run_attention(AttentionInputs inputs, ScoreOptions options, at::IntArrayRef scores,
-                   const AttentionResults& results);
+// As in attention::Gradients. `lse`, `bias` and `sink` may be undefined.
+struct AttentionGradients {
+  Tensor out;
+  Tensor lse;
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor bias;
+  Tensor sink;
+};
+
+// It holds the copies that the kernels need of what they cannot address.
+class AttentionCall {
+ public:
+  AttentionCall(AttentionInputs inputs, ScoreOptions options, at::IntArrayRef scores);
+
+  void forward(const AttentionResults& results);
+  void backward(const AttentionResults& results, const AttentionGradients& gradients,
+                bool deterministic);
+
+ private:
+  AttentionInputs inputs_;
+  ScoreOptions options_;
+  attention::Params params_;
+};
 
 }  // namespace warpmax::ops

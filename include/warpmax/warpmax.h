@@ -121,18 +121,38 @@ typedef struct warpmax_attention_params {
   int64_t total_queries;
   int64_t total_keys;
 
-  /* Optional, on a 16-byte boundary, of any content. Without it, masks and few queries are slower.
-   */
+  /* On a 16-byte boundary, of any content. The forward pass can do without, but masks and few
+   * queries are then slower. */
   void* workspace;
   size_t workspace_bytes;
+
+  /* Optional, as lse: what rounding took from it. Without it, the gradients of a row whose scores
+   * are all huge, as under a bias of -FLT_MAX, are wrong. */
+  warpmax_tensor lse_residual;
+
+  /* For the backward pass, which also reads out and lse. Each is laid out as what it belongs to. */
+  warpmax_tensor grad_out;
+  warpmax_tensor grad_lse; /* optional */
+  warpmax_tensor grad_q;
+  warpmax_tensor grad_k;
+  warpmax_tensor grad_v;
+  warpmax_tensor grad_bias; /* optional, in the working precision; added to, and may be broadcast */
+  warpmax_tensor grad_sink; /* optional, as lse: one term per row */
+  int32_t deterministic;
 } warpmax_attention_params;
 
-/* How much workspace the forward pass would use for these parameters on the current device. */
+/* Both give the workspace_bytes for these parameters on the current device. */
 WARPMAX_API warpmax_status
 warpmax_attention_forward_workspace(const warpmax_attention_params* params, size_t* bytes);
+WARPMAX_API warpmax_status
+warpmax_attention_backward_workspace(const warpmax_attention_params* params, size_t* bytes);
 
 WARPMAX_API warpmax_status warpmax_attention_forward(const warpmax_attention_params* params,
                                                      struct CUstream_st* stream);
+
+/* There must be at least one query and one key. */
+WARPMAX_API warpmax_status warpmax_attention_backward(const warpmax_attention_params* params,
+                                                      struct CUstream_st* stream);
 
 /* The entry point that candle's early flash-attention crate links against: fp16, the default
  * stream, top-left causal, softmax_lse fp32 [b, h, seqlen_q]. With offsets, seqlen_q and seqlen_k

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _arguments, _attention_autograd
+from . import _arguments, _attention_autograd, _ops
 from ._arguments import Align, Window
 
-_DENSE = (None, None, None, None, 0, 0)
+_DENSE = tuple(_ops.Packing())
 
 
 def attention(
@@ -184,7 +184,7 @@ def _attend(
     _arguments.check_flag(return_lse, "return_lse")
     _arguments.check_flag(return_probs, "return_probs")
     out, lse, probs = _attention_autograd.attention(
-        q, k, v, packing, options, return_lse, return_probs
+        q, k, v, packing, options, deterministic, return_lse, return_probs
     )
     if return_probs:
         return (out, lse, probs) if return_lse else (out, probs)

@@ -1,5 +1,9 @@
-"""The cheapest way to call the attention op that is still right."""
+"""Attention's derivative, and the cheapest way to call its op that is still right.
 
+As in `_autograd`, one `setup` and one `backward` serve `torch.ops` and both Functions.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,11 +11,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _ops
+from ._autograd import MaybeTensor, traced
+from ._ops import BIAS, SINK, Options, Packing
 
-_NO_BACKWARD = (
-    "warpmax.attention has no derivative yet. Call it under torch.no_grad(), or train with "
-    "warpmax.softmax"
-)
+_functorch_active = torch._C._are_functorch_transforms_active
+_in_dynamo = torch.compiler.is_dynamo_compiling
+
+# Both ops start with q, k, v, the packing, the options and `deterministic`.
+FIRST_OPTION = 3 + len(Packing._fields)
+_SHARED = FIRST_OPTION + len(Options._fields) + 1
 
 
 def attention(
@@ -20,29 +28,102 @@ def attention(
     v: Tensor,
     packing: tuple[Any, ...],
     options: tuple[Any, ...],
+    deterministic: bool,
     wants_lse: bool,
     wants_probs: bool,
 ) -> tuple[Tensor, Any, Any]:
-    if forward_ad._current_level >= 0:
-        tensors = (t for t in (q, k, v, *options) if isinstance(t, Tensor))
-        if any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
-            raise NotImplementedError(_NO_BACKWARD)
-    bias, sink = options[_ops.BIAS], options[_ops.SINK]
-    needs_dispatcher = (
-        torch._C._are_functorch_transforms_active()
-        or torch.compiler.is_compiling()
-        or torch.overrides.has_torch_function_variadic(q, k, v)
-        or (
-            torch.is_grad_enabled()
-            and any(t is not None and t.requires_grad for t in (q, k, v, bias, sink))
-        )
+    call: Callable[..., tuple[Tensor, Any, Any, Any]]
+    needs_gradient = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (q, k, v, options[BIAS], options[SINK])
     )
-    call = _ops.attention if needs_dispatcher else _ops.direct_attention
-    return call(q, k, v, *packing, *options, wants_lse, wants_probs)
+    if _functorch_active():
+        call = traced().attention if _in_dynamo() else TransformableAttention.apply
+    elif torch.compiler.is_compiling() or torch.overrides.has_torch_function_variadic(q, k, v):
+        call = _ops.attention
+    elif needs_gradient or forward_ad._current_level >= 0:
+        call = _Attention.apply
+    else:
+        call = _ops.direct_attention
+    # A traced call may be differentiated later.
+    wants_lse = wants_lse or call is not _ops.direct_attention
+    out, lse, _, probs = call(q, k, v, *packing, *options, deterministic, wants_lse, wants_probs)
+    return out, lse, probs
 
 
-def _backward(ctx: Any, *grads: Any) -> Any:
-    raise NotImplementedError(_NO_BACKWARD)
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:
+    out, lse, residual, _ = output
+    arguments = (*inputs[:_SHARED], out, lse, residual)
+    ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
+    ctx.scalars = [None if isinstance(a, Tensor) else a for a in arguments]
+    ctx.set_materialize_grads(False)
+    if residual is not None:
+        ctx.mark_non_differentiable(residual)
 
 
-torch.library.register_autograd(_ops.attention, _backward)
+def _backward(
+    ctx: Any, grad_out: MaybeTensor, grad_lse: MaybeTensor, _: MaybeTensor, grad_probs: MaybeTensor
+) -> tuple[MaybeTensor, ...]:
+    if grad_probs is not None:
+        raise NotImplementedError(
+            "the probs of warpmax.attention have no derivative; detach them, or use warpmax.softmax"
+        )
+    saved = [s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.scalars, strict=True)]
+    if grad_out is None:
+        grad_out = torch.zeros_like(saved[_SHARED])
+    wants = ctx.needs_input_grad
+    arguments = (*saved, grad_out, grad_lse, wants[FIRST_OPTION + BIAS])
+    if _functorch_active() or forward_ad._current_level >= 0:
+        call = traced().attention_backward if _in_dynamo() else TransformableBackward.apply
+    else:
+        call = _ops.attention_backward
+
+    gradients: list[MaybeTensor] = [None] * len(wants)
+    *gradients[:3], gradients[FIRST_OPTION + BIAS], sink_rows = call(*arguments)
+    if wants[FIRST_OPTION + SINK]:
+        gradients[FIRST_OPTION + SINK] = sink_rows.movedim(-2, 0).flatten(1).sum(1)
+    return tuple(gradients)
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> Any:
+    raise NotImplementedError(
+        "warpmax.attention has no second derivative; warpmax.softmax between two matmuls has one"
+    )
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = _ops.direct_attention(*inputs)
+        _setup(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
+
+
+class TransformableAttention(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _ops.attention(*inputs)
+
+    setup_context = staticmethod(_setup)
+    backward = staticmethod(_backward)
+
+
+class TransformableBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _ops.attention_backward(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Keeps nothing, as its backward only raises."""
+
+    backward = staticmethod(_refuse_second_derivative)
+
+
+torch.library.register_autograd(_ops.attention, _backward, setup_context=_setup)
+torch.library.register_autograd(_ops.attention_backward, _refuse_second_derivative)

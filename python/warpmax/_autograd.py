@@ -1,4 +1,4 @@
-"""The derivatives of the ops, and the cheapest way to call an op that is still right.
+"""Softmax's derivatives, and the cheapest way to call an op that is still right.
 
 Each rule is a `setup` and a `backward` function. They serve `torch.ops` (and so `torch.compile`),
 a Function for `torch.func`, and a cheaper Function for ordinary calls.
@@ -25,7 +25,7 @@ def softmax(x: Tensor, options: tuple[Any, ...], dtype: torch.dtype | None) -> T
     call: Callable[..., tuple[Tensor, MaybeTensor]]
     bias, sink = options[BIAS], options[SINK]
     if _functorch_active():
-        call = _traced().softmax if _in_dynamo() else TransformableSoftmax.apply
+        call = traced().softmax if _in_dynamo() else TransformableSoftmax.apply
     elif torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(x):
         call = _ops.softmax
     elif forward_ad._current_level >= 0 or (
@@ -54,7 +54,7 @@ def softmax_backward(
     """The gradients of x, the bias and, row by row, the sink; None where there is none."""
     arguments = (grad, saved, stats, *options, x_dtype, wants_x, bias_shape)
     if _functorch_active() or forward_ad._current_level >= 0:
-        call = _traced().softmax_backward if _in_dynamo() else TransformableBackward.apply
+        call = traced().softmax_backward if _in_dynamo() else TransformableBackward.apply
         return call(*arguments)
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return _ops.softmax_backward(*arguments)
@@ -62,7 +62,7 @@ def softmax_backward(
         return _ops.softmax_backward(*arguments)
 
 
-def _traced() -> Any:
+def traced() -> Any:
     from . import _traced_transforms
 
     return _traced_transforms

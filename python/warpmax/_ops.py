@@ -14,6 +14,7 @@ softmax_backward = torch.ops.warpmax.softmax_backward.default
 softmax_backward_into = torch.ops.warpmax.softmax_backward_into.default
 direct_attention = native.attention
 attention = torch.ops.warpmax.attention.default
+attention_backward = torch.ops.warpmax.attention_backward.default
 
 
 class Options(NamedTuple):
@@ -30,6 +31,17 @@ class Options(NamedTuple):
     left: int | None = None
     right: int | None = None
     top_left: bool = False
+
+
+class Packing(NamedTuple):
+    """The run of arguments that makes attention ragged."""
+
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+    max_seqlen_q: int = 0
+    max_seqlen_k: int = 0
 
 
 TENSOR_OPTIONS = Options._fields.index("scale")  # they come first

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import _autograd
+from . import _attention_autograd, _autograd
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -17,3 +17,13 @@ def softmax(*inputs: Any) -> Any:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def softmax_backward(*inputs: Any) -> Any:
     return _autograd.TransformableBackward.apply(*inputs)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def attention(*inputs: Any) -> Any:
+    return _attention_autograd.TransformableAttention.apply(*inputs)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def attention_backward(*inputs: Any) -> Any:
+    return _attention_autograd.TransformableBackward.apply(*inputs)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _ops
+from ._attention_autograd import FIRST_OPTION
 from ._ops import Options
 
 Dim = int | None
@@ -137,7 +138,7 @@ def _softmax_backward_into(
 def _attention(info: Any, dims: Sequence[Any], *arguments: Any) -> Results:
     """Samples join the batch, unless that would copy an option out to the scores' size."""
     q, k, v, offsets = arguments[:4]
-    options = Options(*arguments[9:-2])
+    options = Options(*arguments[FIRST_OPTION:-3])
     per_batch = [(options.hide, 4), (options.bias, 4), (options.alibi_slopes, 2)]
     if (
         offsets is not None
@@ -153,8 +154,13 @@ def _attention(info: Any, dims: Sequence[Any], *arguments: Any) -> Results:
     return _mapped(*(r if r is None else r.unflatten(0, q.shape[:2]) for r in results))
 
 
+def _attention_backward(info: Any, dims: Sequence[Any], *arguments: Any) -> Results:
+    return _loop(_ops.attention_backward, info, dims, arguments)
+
+
 def register() -> None:
     torch.library.register_vmap(_ops.attention, _attention)
+    torch.library.register_vmap(_ops.attention_backward, _attention_backward)
     torch.library.register_vmap(_ops.softmax, _softmax)
     torch.library.register_vmap(_ops.softmax_backward, _softmax_backward)
     torch.library.register_vmap(_ops.softmax_in_place, _softmax_in_place)

@@ -5,7 +5,8 @@
 #include <tuple>
 #include <vector>
 
-#include "warpmax/attention/work.h"
+#include "warpmax/attention/backward/work.h"
+#include "warpmax/attention/unused_rows.h"
 
 namespace warpmax::attention {
 namespace {
@@ -33,13 +34,13 @@ std::map<std::tuple<int, int, int>, std::vector<int>> visits(const Params& param
   for (uint32_t item = 0; item < args.order.items(); ++item) {
     Work work{};
     if (!find_work(args, item, work)) continue;
-    const KeyRange<int> tiles = work.key_tiles<64>(args);
+    const KeyRange<int> tiles = work.key_tiles;
     for (int number = 0; number < plan.tile.rows; ++number) {
       const auto [row, exists] = work.row(args, number);
       if (!exists) continue;
       EXPECT_EQ(row.head / (params.size[kHead] / params.key_heads), work.key_head);
       std::vector<int>& count = counts[{row.batch, row.head, row.query}];
-      count.resize(ceil_div(work.keys.length, 64));
+      count.resize(ceil_div(work.keys.length, plan.tile.keys));
       for (int tile = tiles.begin; tile < tiles.end; ++tile) ++count.at(tile);
     }
   }
@@ -48,6 +49,7 @@ std::map<std::tuple<int, int, int>, std::vector<int>> visits(const Params& param
 
 void expect_each_visible_score_once(const Params& params) {
   const auto counts = visits(params);
+  const int tile_keys = make_plan(params, kHopper).tile.keys;
   size_t rows = 0;
   for (int batch = 0; batch < params.size[kBatch]; ++batch) {
     rows += params.queries_of(batch).length * params.size[kHead];
@@ -58,7 +60,7 @@ void expect_each_visible_score_once(const Params& params) {
     const int keys = params.keys_of(batch).length;
     const KeyRange<int> visible =
         Band::make(params.queries_of(batch).length, keys, params.window).visible(query, keys);
-    for (int key = visible.begin; key < visible.end; key += 7) ASSERT_EQ(count[key / 64], 1);
+    for (int key = visible.begin; key < visible.end; key += 7) ASSERT_EQ(count[key / tile_keys], 1);
   }
 }
 
@@ -78,7 +80,7 @@ TEST(AttentionWork, CoversRaggedCalls) {
   params.packed_queries = params.packed_keys = {{offsets}, {}, 1030};
   expect_each_visible_score_once(params);
   for (int token = 0; token < 1030; ++token) {
-    EXPECT_EQ(is_used_token(params, token), token >= 3 && token < 1025);
+    EXPECT_EQ(RaggedSide::queries(params).uses(token), token >= 3 && token < 1025);
   }
 }
 
@@ -90,6 +92,36 @@ TEST(AttentionWork, CorruptOffsetsGiveSequencesInsideTheTensor) {
     EXPECT_GE(sequence.start, 0);
     EXPECT_GE(sequence.length, 0);
     EXPECT_LE(sequence.start + sequence.length, 100);
+  }
+}
+
+TEST(AttentionBackwardWork, GivesEachVisibleScoreToOneKeyTileInRisingOrder) {
+  const int32_t offsets[] = {3, 3, 131, 132, 132, 600, 724, 725};
+  Params ragged = dense(7, 4, 2, 468, 468);
+  ragged.packed_queries = ragged.packed_keys = {{offsets}, {}, 730};
+  for (Params params : {dense(2, 4, 2, 700, 300), dense(1, 2, 1, 70, 900), ragged}) {
+    for (const Window window : {Window{.right = 0}, Window{100, 30, true}, Window{}}) {
+      params.window = window;
+      const BackwardPlan plan = make_backward_plan(params, {}, kHopper);
+      std::vector<char> workspace(plan.workspace_bytes());
+      const BackwardArgs args = make_backward_args(params, {}, plan, workspace.data());
+      std::map<std::pair<int, int>, int> next_key;  // by sequence and key head
+      for (uint32_t number = 0; number < args.key_order.items(); ++number) {
+        KeyWork item{};
+        if (!find_key_work(args, number, item)) continue;
+        int& key = next_key[{item.work.batch, item.work.key_head}];
+        ASSERT_EQ(item.key, key);
+        key += plan.tile.keys;
+        for (int query = 0; query < item.work.queries.length; ++query) {
+          if (!item.work.visible(query).overlaps(item.key, plan.tile.keys)) continue;
+          if (item.work.visible(query).begin == item.work.visible(query).end) continue;
+          ASSERT_TRUE(item.query_tiles.contains(query / plan.tile.rows));
+        }
+      }
+      for (int batch = 0; batch < params.size[kBatch]; ++batch) {
+        EXPECT_GE((next_key[{batch, 0}]), params.keys_of(batch).length);
+      }
+    }
   }
 }
 

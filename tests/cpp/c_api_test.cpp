@@ -1,6 +1,7 @@
 // libwarpmax through its C header, against sums written out in double.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <random>
 
@@ -37,6 +38,34 @@ struct Problem {
   Numbers v = random_numbers(key_offsets.back() * kKeyHeads * size + 2);
 
   int batch() const { return static_cast<int>(query_offsets.size()) - 1; }
+
+  // Of q, k, v and a key bias, for one sequence whose out has q's numbers as its gradient.
+  std::array<Numbers, 4> gradients(const Numbers& probs) const {
+    const int queries = query_offsets[1];
+    const int keys = key_offsets[1];
+    std::array<Numbers, 4> sums{Numbers(q.size()), Numbers(k.size()), Numbers(v.size()),
+                                Numbers(keys)};
+    for (int row = 0; row < queries * kHeads; ++row) {
+      const double* p = &probs[(row % kHeads * queries + row / kHeads) * keys];
+      const auto at = [&](int key) { return (key * kKeyHeads + row % kHeads / 2) * size; };
+      Numbers grads(keys);
+      double dot = 0;
+      for (int key = 0; key < keys; ++key) {
+        for (int d = 0; d < size; ++d) grads[key] += q[row * size + d] * v[at(key) + d];
+        dot += p[key] * grads[key];
+      }
+      for (int key = 0; key < keys; ++key) {
+        const double grad = p[key] * (grads[key] - dot);
+        sums[3][key] += grad;
+        for (int d = 0; d < size; ++d) {
+          sums[0][row * size + d] += kScale * grad * k[at(key) + d];
+          sums[1][at(key) + d] += kScale * grad * q[row * size + d];
+          sums[2][at(key) + d] += p[key] * q[row * size + d];
+        }
+      }
+    }
+    return sums;
+  }
 
   // `term` gives what is added to a key's score. lse is [batch, head, most_queries].
   template <class Term>
@@ -111,7 +140,8 @@ class CAttention : public OnGpu,
 
   // One sequence with a key mask, a key bias, probs and a workspace.
   template <class T>
-  static void check_options(warpmax_dtype dtype, int queries, int keys, double tolerance) {
+  static void check_options(warpmax_dtype dtype, int queries, int keys, double tolerance,
+                            bool with_backward) {
     const Problem problem{{0, queries}, {0, keys}, size(), false};
     const Numbers bias = random_numbers(keys);
     std::vector<uint8_t> hide(keys);
@@ -157,6 +187,47 @@ class CAttention : public OnGpu,
     double total = 0;
     for (const double probability : probs.read<T>()) total += probability;
     EXPECT_NEAR(total / (Problem::kHeads * queries), 1, tolerance);
+    if (!with_backward) return;
+    for (const bool deterministic : {false, true}) {
+      params.deterministic = deterministic;
+      check_backward<T>(params, problem, probs.read<T>(), tolerance);
+    }
+  }
+
+  // The gradient of out is q's numbers.
+  template <class T>
+  static void check_backward(warpmax_attention_params params, const Problem& problem,
+                             const Numbers& probs, double tolerance) {
+    const DeviceBytes grad_q = upload<T>(Numbers(problem.q.size(), NAN));
+    const DeviceBytes grad_k = upload<T>(Numbers(params.keys * params.k.row_stride, NAN));
+    const DeviceBytes grad_v = upload<T>(Numbers(params.keys * params.v.row_stride, NAN));
+    const DeviceBytes grad_bias = upload<Accumulator<T>>(Numbers(params.keys));
+    const auto like = [](warpmax_tensor tensor, const DeviceBytes& bytes) {
+      tensor.data = bytes.data();
+      return tensor;
+    };
+    params.grad_out = params.q;
+    params.grad_q = like(params.q, grad_q);
+    params.grad_k = like(params.k, grad_k);
+    params.grad_v = like(params.v, grad_v);
+    params.grad_bias = {grad_bias.data()};
+    ASSERT_EQ(warpmax_attention_backward_workspace(&params, &params.workspace_bytes), WARPMAX_OK);
+    const DeviceBytes workspace = poisoned(params.workspace_bytes);
+    params.workspace = workspace.data();
+    ASSERT_EQ(warpmax_attention_backward(&params, nullptr), WARPMAX_OK) << warpmax_last_error();
+
+    const auto want = problem.gradients(probs);
+    const Numbers got[] = {grad_q.read<T>(), grad_k.read<T>(), grad_v.read<T>(),
+                           grad_bias.read<Accumulator<T>>()};
+    for (size_t which = 0; which < want.size(); ++which) {
+      double error = 0;
+      double norm = 0;
+      for (size_t at = 0; at < got[which].size(); ++at) {
+        error += std::pow(got[which][at] - want[which][at], 2);
+        norm += std::pow(want[which][at], 2);
+      }
+      EXPECT_LE(std::sqrt(error / norm), tolerance) << "gradient " << which;
+    }
   }
 };
 
@@ -170,10 +241,15 @@ TEST_P(CAttention, RunMhaRagged) {
 }
 
 TEST_P(CAttention, MaskBiasAndSplitKeys) {
-  check_options<__nv_bfloat16>(WARPMAX_BFLOAT16, 140, 528, 2e-2);
-  check_options<__half>(WARPMAX_FLOAT16, 2, 3001, 2e-3);
-  check_options<float>(WARPMAX_FLOAT32, 70, 75, 1e-5);
-  check_options<double>(WARPMAX_FLOAT64, 3, 75, 1e-12);
+  check_options<__nv_bfloat16>(WARPMAX_BFLOAT16, 140, 528, 2e-2, false);
+  check_options<__half>(WARPMAX_FLOAT16, 2, 3001, 2e-3, false);
+}
+
+TEST_P(CAttention, Backward) {
+  check_options<__nv_bfloat16>(WARPMAX_BFLOAT16, 140, 528, 2e-2, true);
+  check_options<__half>(WARPMAX_FLOAT16, 70, 301, 2e-3, true);
+  check_options<float>(WARPMAX_FLOAT32, 70, 75, 1e-5, true);
+  check_options<double>(WARPMAX_FLOAT64, 3, 75, 1e-12, true);
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernels, CAttention,

@@ -60,7 +60,8 @@ def assert_attention(results, q, k, v, factor=None, **options):
     wide_options = widened(options)
     wide = q.double(), k.double(), v.double()
     want = _reference.attention(*wide, dropout_factor=factor, **wide_options)
-    plain = _reference.attention(q, k, v, dropout_factor=factor, **options)
+    # Summed in another order than the reference, or in float64 it would seem to have no error.
+    plain = _reference.attention(q.flip(3), k.flip(3), v, dropout_factor=factor, **options)
     assert out.dtype == q.dtype
     if want[2].numel() == 0:
         assert torch.equal(out, plain[0])
@@ -74,7 +75,7 @@ def assert_attention(results, q, k, v, factor=None, **options):
     )
     tiny = torch.finfo(torch.float32).tiny
     if q.dtype == torch.float64:
-        cost, tiny = cost * 2.0**-29 + 1e-14, 0  # the plain error is 0 here
+        cost, tiny = cost * 2.0**-29 + 1e-14, 0
     p = want[2].nan_to_num(0)
     values = wide[2].nan_to_num(0).abs()
     summand = (p.unflatten(1, (v.shape[2], -1)).amax((2, 3)) * values.amax(3).transpose(1, 2)).max()

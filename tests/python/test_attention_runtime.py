@@ -11,18 +11,20 @@ from attention_accuracy import assert_attention, make_qkv
 import warpmax
 from warpmax import _ops
 
-DENSE = (None, None, None, None, 0, 0)
-
 
 @pytest.mark.parametrize("ragged", [False, True])
 def test_opcheck(device, ragged):
     qkv = [t.contiguous() for t in make_qkv(device, torch.float16, 2, 9, 9, 4, 2, 16)]
     options = _ops.Options(sink=randn(4, device=device), scale=0.3, right=0)
-    packing = DENSE
+    packing = _ops.Packing()
     if ragged:
         offsets = torch.tensor([0, 5, 18], device=device)
         qkv, packing = [t.flatten(0, 1) for t in qkv], (offsets, offsets, None, None, 13, 13)
-    torch.library.opcheck(_ops.attention, (*qkv, *packing, *options, True, not ragged))
+    shared = *qkv, *packing, *options, False
+    torch.library.opcheck(_ops.attention, (*shared, True, not ragged))
+    results = _ops.attention(*shared, True, False)[:3]
+    torch.library.opcheck(_ops.attention_backward, (*shared, *results, *results[:2], False))
+    torch.library.opcheck(_ops.attention, (shared[0].requires_grad_(), *shared[1:], True, False))
 
 
 def test_compile_with_dynamic_shapes(device):
@@ -80,14 +82,6 @@ def test_inference_mode_and_unchanged_inputs(device):
         before = [t.clone() for t in qkv]
         assert_attention((warpmax.attention(*qkv), None, None), *before)
         assert all(map(torch.equal, qkv, before))
-
-
-def test_a_derivative_is_refused_and_not_lost(device):
-    q, k, v = make_qkv(device, torch.float32, 1, 4, 4)
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        warpmax.attention(q.clone().requires_grad_(), k, v).sum().backward()
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        torch.func.jvp(lambda q: warpmax.attention(q, k, v), (q.clone(),), (q.clone(),))
 
 
 @pytest.fixture

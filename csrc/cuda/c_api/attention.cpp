@@ -11,7 +11,7 @@ using attention::Params;
 using Given = warpmax_attention_params;
 
 Given read_params(const Given* given) {
-  return read_struct(given, "params", offsetof(Given, workspace_bytes) + sizeof(size_t));
+  return read_struct(given, "params", offsetof(Given, deterministic) + sizeof(int32_t));
 }
 
 void set_sizes(Params& params, const Given& given) {
@@ -54,30 +54,58 @@ void set_packing(Params& params, const Given& given) {
       {given.cu_seqlens_k, wide}, {given.seqused_k, wide}, static_cast<int32_t>(given.total_keys)};
 }
 
-void set_tensors(Params& params, const Given& given) {
+enum class Use : uint8_t { kRead, kWritten };
+
+View tokens_of(const Params& params, const warpmax_tensor& tensor, const char* name, Axis side,
+               Use use) {
   const int bytes = size_of(params.type);
-  const int64_t batches = params.out_batches();
-  const int64_t queries = params.out_tokens();
-  const int64_t keys = params.ragged() ? given.total_keys : given.keys;
-  const auto tokens = [&](const warpmax_tensor& tensor, const char* name, int64_t heads,
-                          int64_t count) {
-    require(tensor.data != nullptr || batches * count == 0, name, ".data is null");
-    const View view = view_of(tensor, name, bytes, {batches, heads, count});
-    require(!view || bytes > 2 || view.has_vector_rows(bytes), name,
-            " has rows off a 16-byte boundary; half types take strides that are multiples of 8");
-    return view;
-  };
-  params.q = tokens(given.q, "q", given.heads, queries);
-  params.k = tokens(given.k, "k", given.key_heads, keys);
-  params.v = tokens(given.v, "v", given.key_heads, keys);
-  params.out = tokens(given.out, "out", given.heads, queries);
-  const auto rows = {batches, given.heads, queries};
-  const auto lse_rows = {params.tokens_are_a_bound ? given.batch : batches, given.heads, queries};
-  params.lse = view_of(given.lse, "lse", working_bytes(params.type), lse_rows);
-  params.probs = view_of(given.probs, "probs", bytes, rows);
-  require_writable(params.out, "out", rows);
-  require_writable(params.lse, "lse", rows);
-  require_writable(params.probs, "probs", rows);
+  const int64_t count = side == kQuery ? params.out_tokens() : params.key_tokens();
+  const auto rows = {params.out_batches(), side == kQuery ? params.size[kHead] : params.key_heads,
+                     count};
+  require(tensor.data != nullptr || params.out_batches() * count == 0, name, ".data is null");
+  const View view = view_of(tensor, name, bytes, rows);
+  require(!view || bytes > 2 || view.has_vector_rows(bytes), name,
+          " has rows off a 16-byte boundary; half types take strides that are multiples of 8");
+  if (use == Use::kWritten) require_writable(view, name, rows);
+  return view;
+}
+
+View rows_of(const Params& params, const warpmax_tensor& tensor, const char* name, int bytes,
+             Use use) {
+  const auto rows = {params.tokens_are_a_bound ? params.size[kBatch] : params.out_batches(),
+                     params.size[kHead], params.out_tokens()};
+  const View view = view_of(tensor, name, bytes, rows);
+  if (use == Use::kWritten) require_writable(view, name, rows);
+  return view;
+}
+
+void set_tensors(Params& params, const Given& given) {
+  const int working = working_bytes(params.type);
+  params.q = tokens_of(params, given.q, "q", kQuery, Use::kRead);
+  params.k = tokens_of(params, given.k, "k", kKey, Use::kRead);
+  params.v = tokens_of(params, given.v, "v", kKey, Use::kRead);
+  params.out = tokens_of(params, given.out, "out", kQuery, Use::kWritten);
+  params.lse = rows_of(params, given.lse, "lse", working, Use::kWritten);
+  params.lse_residual = rows_of(params, given.lse_residual, "lse_residual", working, Use::kWritten);
+  params.probs = rows_of(params, given.probs, "probs", size_of(params.type), Use::kWritten);
+  require(params.lse || !params.lse_residual, "lse_residual needs lse");
+}
+
+attention::Gradients gradients_of(const Params& params, const Given& given) {
+  require(attention::has_scores(params),
+          "the sizes give no scores; the backward pass takes at least one");
+  require(given.lse.data != nullptr, "lse.data is null; the backward pass reads it");
+  require(given.grad_bias.data == nullptr || params.bias, "grad_bias needs a bias");
+  require(given.grad_sink.data == nullptr || params.sink, "grad_sink needs a sink");
+  const int working = working_bytes(params.type);
+  return {tokens_of(params, given.grad_out, "grad_out", kQuery, Use::kRead),
+          rows_of(params, given.grad_lse, "grad_lse", working, Use::kRead),
+          tokens_of(params, given.grad_q, "grad_q", kQuery, Use::kWritten),
+          tokens_of(params, given.grad_k, "grad_k", kKey, Use::kWritten),
+          tokens_of(params, given.grad_v, "grad_v", kKey, Use::kWritten),
+          rows_of(params, given.grad_bias, "grad_bias", working, Use::kRead),
+          rows_of(params, given.grad_sink, "grad_sink", working, Use::kWritten),
+          given.deterministic != 0};
 }
 
 Params params_of(const Given& given, bool tokens_are_a_bound = false) {
@@ -94,21 +122,32 @@ Params params_of(const Given& given, bool tokens_are_a_bound = false) {
   return params;
 }
 
-attention::Plan plan_for(const Params& params, bool has_workspace) {
+attention::Device current_gpu() {
   attention::Device device;
   require_success(attention::cuda_backend::current_device(device));
-  return attention::make_plan(params, device, has_workspace);
+  return device;
+}
+
+void require_workspace(const Given& given, size_t bytes) {
+  require(reinterpret_cast<uintptr_t>(given.workspace) % 16 == 0,
+          "workspace is off a 16-byte boundary");
+  const size_t has = given.workspace == nullptr ? 0 : given.workspace_bytes;
+  require(bytes <= has, "workspace got ", has, " bytes; this call takes ", bytes);
 }
 
 void forward(const Given& given, cudaStream_t stream, bool tokens_are_a_bound = false) {
   const Params params = params_of(given, tokens_are_a_bound);
-  require(reinterpret_cast<uintptr_t>(given.workspace) % 16 == 0,
-          "workspace is off a 16-byte boundary");
-  const attention::Plan plan = plan_for(params, given.workspace != nullptr);
-  require(static_cast<size_t>(plan.workspace.bytes()) <= given.workspace_bytes,
-          "workspace_bytes got ", given.workspace_bytes, "; this call takes ",
-          plan.workspace.bytes());
+  const attention::Plan plan = make_plan(params, current_gpu(), given.workspace != nullptr);
+  require_workspace(given, plan.workspace.bytes());
   require_success(attention::cuda_backend::forward(params, plan, given.workspace, stream));
+}
+
+void backward(const Given& given, cudaStream_t stream) {
+  const Params params = params_of(given);
+  const attention::Gradients grad = gradients_of(params, given);
+  const attention::BackwardPlan plan = make_backward_plan(params, grad, current_gpu());
+  require_workspace(given, plan.workspace_bytes());
+  require_success(attention::cuda_backend::backward(params, grad, plan, given.workspace, stream));
 }
 
 }  // namespace
@@ -121,8 +160,26 @@ warpmax_status warpmax_attention_forward_workspace(const warpmax_attention_param
   using namespace warpmax::c_api;
   return guarded([&] {
     require(bytes != nullptr, "bytes is null");
-    *bytes = plan_for(params_of(read_params(params)), true).workspace.bytes();
+    const Params call = params_of(read_params(params));
+    *bytes = make_plan(call, current_gpu()).workspace.bytes();
   });
+}
+
+warpmax_status warpmax_attention_backward_workspace(const warpmax_attention_params* params,
+                                                    size_t* bytes) {
+  using namespace warpmax::c_api;
+  return guarded([&] {
+    require(bytes != nullptr, "bytes is null");
+    const Given given = read_params(params);
+    const Params call = params_of(given);
+    const warpmax::attention::Gradients grad = gradients_of(call, given);
+    *bytes = make_backward_plan(call, grad, current_gpu()).workspace_bytes();
+  });
+}
+
+warpmax_status warpmax_attention_backward(const warpmax_attention_params* params,
+                                          cudaStream_t stream) {
+  return guarded([&] { warpmax::c_api::backward(warpmax::c_api::read_params(params), stream); });
 }
 
 warpmax_status warpmax_attention_forward(const warpmax_attention_params* params,

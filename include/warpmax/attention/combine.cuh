@@ -2,7 +2,7 @@
 #pragma once
 
 #include "warpmax/attention/row_result.h"
-#include "warpmax/attention/work.h"
+#include "warpmax/attention/unused_rows.h"
 
 namespace warpmax::attention {
 
@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kMaxHeadSize)
   const uint32_t heads = args.size[kHead];
   const RowIndex<uint32_t> row{blockIdx.x / tokens / heads, blockIdx.x / tokens % heads,
                                blockIdx.x % tokens};
-  if (args.ragged() && !is_used_token(args, row.query)) return;
+  if (args.ragged() && !RaggedSide::queries(args).uses(row.query)) return;
 
   const int splits = args.splits.value();
   const int64_t rows = gridDim.x;
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMaxHeadSize)
   }
   const RowResult<float> result = finish_row(args, row.head, total);
   args.out.row<T>(row)[threadIdx.x] = static_cast<T>(weighted(result.factor, value));
-  if (threadIdx.x == 0 && args.lse) *args.lse.row<float>(row) = result.lse;
+  if (threadIdx.x == 0) result.write_lse(args, row);
 }
 
 }  // namespace warpmax::attention

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "warpmax/attention/plan.h"
+#include "warpmax/attention/backward/plan.h"
 
 namespace warpmax::attention::cuda_backend {
 
@@ -15,5 +15,10 @@ cudaError_t current_device(Device& device);
 // For fp16 and bf16, q, k, v and out have vector rows, and both head sizes are multiples of 8.
 // `workspace` has plan.workspace.bytes(), of any content, on a 16-byte boundary.
 cudaError_t forward(const Params& params, const Plan& plan, void* workspace, cudaStream_t stream);
+
+// The same holds for the gradients of q, k, v and out. `params` has the forward pass's results,
+// and has_scores().
+cudaError_t backward(const Params& params, const Gradients& grad, const BackwardPlan& plan,
+                     void* workspace, cudaStream_t stream);
 
 }  // namespace warpmax::attention::cuda_backend

@@ -13,11 +13,13 @@ struct KernelArgs : Params {
   TileOrder order;
   Divisor packed_heads;
   Divisor tile_queries;
+  Divisor tile_keys;
   Divisor heads_per_key_head;
   Divisor splits;
 
   // Scores stay unscaled for as long as they can: times `score_unit`, they are the true ones.
   bool scales_first = false;
+  bool changes_scores = false;  // by that, a bias or slopes
   Real score_unit;
   Real score_unit_log2;
   float headroom = 0;  // how far a score may pass its row's maximum before that is updated
@@ -40,13 +42,14 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   args.order = TileOrder(plan.order);
   args.packed_heads = Divisor(plan.packed_heads);
   args.tile_queries = Divisor(plan.tile_queries());
+  args.tile_keys = Divisor(plan.tile.keys);
   args.heads_per_key_head = Divisor(params.size[kHead] / params.key_heads);
   args.splits = Divisor(plan.order.splits);
 
   constexpr double kHeadroomLog2 = 6;  // at most doubled by rounding, and 2^12 fits fp16
   args.scales_first = !has_foldable_scale(params) || plan.kernel == Kernel::kSimple;
-  const bool scaled = args.scales_first || params.bias || params.alibi_slopes;
-  const double unit = scaled ? 1 : params.scale.as<double>();
+  args.changes_scores = args.scales_first || params.bias || params.alibi_slopes;
+  const double unit = args.changes_scores ? 1 : params.scale.as<double>();
   args.score_unit = Real(unit);
   args.score_unit_log2 = Real(unit * M_LOG2E);
   args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));

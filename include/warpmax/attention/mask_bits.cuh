@@ -33,7 +33,7 @@ WARPMAX_DEVICE FragmentBits<kKeys> read_mask(const KernelArgs& args, const Work&
   const char* lower = args.hide.row(work.row(args, first_row + lane_row(lane, 1)).index);
 
   uint32_t adjacent[kWords] = {};
-  if (args.hide_has_vectors && tile_key + kKeys <= work.keys.length) {
+  if (args.hide_has_vectors && tile_key + kWords * kWordKeys <= work.keys.length) {
     WARPMAX_UNROLL
     for (int w = 0; w < kWords; ++w) {
       const auto read = [&](const char* row) {

@@ -3,18 +3,17 @@
 
 #include "warpmax/attention/kernel_args.h"
 #include "warpmax/attention/warp.cuh"
+#include "warpmax/ptx/memory.cuh"
 
 namespace warpmax::attention {
 
-// What the sums of values so far must be multiplied by.
+// What the sums of values of a lane's two rows are multiplied by.
 template <class Acc>
-struct Rescale {
-  bool needed = false;  // the same in all lanes
+struct RowFactors {
   Acc factor[2] = {1, 1};
 
   template <int kColumns>
   WARPMAX_DEVICE void apply(Fragment<Acc, kColumns>& values) const {
-    if (!needed) return;
     WARPMAX_UNROLL
     for (int e = 0; e < values.kSize; ++e) values[e] *= factor[row_of(e)];
   }
@@ -26,49 +25,58 @@ class OnlineSoftmax {
   static constexpr bool kHalf = sizeof(T) == 2;
 
  public:
-  // Turns a tile's scores into weights. For half types, a row's maximum is only a reference point:
-  // it is updated when a score passes it by the headroom, so most tiles need no rescaling and no
-  // exchange between lanes.
-  template <int kKeys>
-  WARPMAX_DEVICE Rescale<Acc> add(const KernelArgs& args, Fragment<Acc, kKeys>& scores) {
+  // For half types, a row's maximum is only a reference point: it is updated when a score passes it
+  // by the headroom, so most tiles need no rescaling and no exchange between lanes.
+  // Otherwise the whole warp calls rescale(RowFactors). kSeldomGrows puts a cheaper test first.
+  template <bool kSeldomGrows = false, int kKeys, class Rescale>
+  WARPMAX_DEVICE void update_maxima(const KernelArgs& args, Fragment<Acc, kKeys>& scores,
+                                    Rescale rescale) {
+    if constexpr (kSeldomGrows) {
+      if (!__any_sync(kAllLanes, may_pass_limit(scores, 0) | may_pass_limit(scores, 1))) return;
+    }
     const Acc unit = args.score_unit_log2.as<Acc>();
     const Acc headroom = kHalf ? args.headroom : 0;
     Acc largest[2];
-    Acc offset[2];
     bool unusual = false;
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) {
       largest[r] = largest_in_row(scores, r);
-      offset[r] = -max_[r] * unit;
-      unusual |= largest[r] > max_[r] + headroom || !can_fuse(offset[r]);
+      unusual |= (largest[r] > max_[r] + headroom) | !can_fuse(max_[r], unit);
     }
+    if (!__any_sync(kAllLanes, unusual)) return;
 
-    Rescale<Acc> rescale;
-    if (__any_sync(kAllLanes, unusual)) {
-      rescale.needed = true;
-      WARPMAX_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        largest[r] = quad_max(largest[r]);
-        const Acc max = largest[r] > max_[r] + headroom ? largest[r] : max_[r];
-        rescale.factor[r] = exp2((max_[r] - max) * unit);
-        sum_[r] *= rescale.factor[r];
-        max_[r] = max;
-        offset[r] = -max * unit;
-      }
-      if (__any_sync(kAllLanes, !can_fuse(offset[0]) || !can_fuse(offset[1]))) {
-        subtract_huge_maxima(scores, offset);
-      }
+    RowFactors<Acc> factors;
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      largest[r] = quad_max(largest[r]);
+      const Acc max = largest[r] > max_[r] + headroom ? largest[r] : max_[r];
+      factors.factor[r] = exp2((max_[r] - max) * unit);
+      sum_[r] *= factors.factor[r];
+      max_[r] = max;
+      const bool has_limit = can_fuse(max, unit) && max + headroom > 0;
+      limit_bits_[r] = has_limit ? __float_as_int(max + headroom) : INT32_MIN;
     }
+    if (__any_sync(kAllLanes, !can_fuse(max_[0], unit) | !can_fuse(max_[1], unit))) {
+      subtract_huge_maxima(scores, unit);
+    }
+    rescale(factors);
+  }
 
-    Acc sums[2][2] = {{sum_[0], 0}, {sum_[1], 0}};
+  // Then turns the scores into weights.
+  template <int kKeys>
+  WARPMAX_DEVICE void add_weights(const KernelArgs& args, Fragment<Acc, kKeys>& scores) {
+    const Acc unit = args.score_unit_log2.as<Acc>();
+    Acc offset[2];
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      if constexpr (kHalf) ptx::opaque(max_[r]);  // or this is copied into each branch above
+      offset[r] = can_fuse(max_[r], unit) ? -max_[r] * unit : 0;
+    }
     WARPMAX_UNROLL
     for (int e = 0; e < scores.kSize; ++e) {
       scores[e] = exp2(fma(scores[e], unit, offset[row_of(e)]));
-      sums[row_of(e)][e % 2] += scores[e];
+      sum_[row_of(e)] += scores[e];
     }
-    WARPMAX_UNROLL
-    for (int r = 0; r < 2; ++r) sum_[r] = sums[r][0] + sums[r][1];
-    return rescale;
   }
 
   // Depends on every weight so far, and is not negative.
@@ -85,7 +93,22 @@ class OnlineSoftmax {
   static WARPMAX_DEVICE double exp2(double x) { return ::exp2(x); }
 
   // score * unit + offset is one instruction, but the offset is rounded, which a huge one shows.
-  static WARPMAX_DEVICE bool can_fuse(Acc offset) { return kHalf && Math<Acc>::abs(offset) < 1024; }
+  static WARPMAX_DEVICE bool can_fuse(Acc max, Acc unit) {
+    return kHalf && Math<Acc>::abs(max * unit) < 1024;
+  }
+
+  // Against a positive limit floats compare as their bits do, and Hopper takes the largest of three
+  // integers at once.
+  template <class Scores>
+  WARPMAX_DEVICE bool may_pass_limit(const Scores& scores, int r) const {
+    int largest[2] = {__float_as_int(scores[2 * r]), __float_as_int(scores[2 * r + 1])};
+    WARPMAX_UNROLL
+    for (int e = 4 + 2 * r; e < Scores::kSize; e += 4) {
+      int& chain = largest[e / 4 % 2];
+      chain = __vimax3_s32(chain, __float_as_int(scores[e]), __float_as_int(scores[e + 1]));
+    }
+    return max(largest[0], largest[1]) >= limit_bits_[r];
+  }
 
   template <class Scores>
   static WARPMAX_DEVICE Acc largest_in_row(const Scores& scores, int r) {
@@ -100,20 +123,16 @@ class OnlineSoftmax {
   }
 
   template <class Scores>
-  WARPMAX_DEVICE void subtract_huge_maxima(Scores& scores, Acc (&offset)[2]) const {
-    Acc subtracted[2] = {};
-    WARPMAX_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      if (can_fuse(offset[r])) continue;
-      subtracted[r] = max_[r];
-      offset[r] = 0;
-    }
+  WARPMAX_DEVICE void subtract_huge_maxima(Scores& scores, Acc unit) const {
+    const Acc subtracted[2] = {can_fuse(max_[0], unit) ? 0 : max_[0],
+                               can_fuse(max_[1], unit) ? 0 : max_[1]};
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) scores[e] -= subtracted[row_of(e)];
   }
 
   Acc max_[2] = {initial_max<Acc>(), initial_max<Acc>()};
-  Acc sum_[2] = {};  // of this lane's weights only
+  int limit_bits_[2] = {INT32_MIN, INT32_MIN};  // of max + headroom, if may_pass_limit() can tell
+  Acc sum_[2] = {};                             // of this lane's weights only
 };
 
 }  // namespace warpmax::attention

@@ -59,7 +59,9 @@ struct Params : ScoreParams {
   View k;
   View v;
   View out;
-  View lse;    // optional, Acc per row
+  View lse;  // optional, Acc per row
+  // Optional, as `lse`: what rounding took from it. Beside a huge maximum that is the whole sum.
+  View lse_residual;
   View probs;  // optional, with adjacent keys; not for ragged batches
 
   Packing packed_queries;  // no offsets: dense
@@ -87,6 +89,9 @@ struct Params : ScoreParams {
   WARPMAX_INLINE constexpr int64_t out_batches() const { return ragged() ? 1 : size[kBatch]; }
   WARPMAX_INLINE constexpr int64_t out_tokens() const {
     return ragged() ? packed_queries.tokens : size[kQuery];
+  }
+  WARPMAX_INLINE constexpr int64_t key_tokens() const {
+    return ragged() ? packed_keys.tokens : size[kKey];
   }
   WARPMAX_INLINE constexpr int64_t out_rows() const {
     return out_batches() * size[kHead] * out_tokens();

@@ -9,6 +9,7 @@
 namespace warpmax::attention {
 
 inline constexpr int kMaxSplits = 128;
+inline constexpr int64_t kSectionBytes = 24 << 20;  // of L2, for the planes in use at once
 
 struct Device {
   Kernel half_kernel = Kernel::kSm80;  // what fp16 and bf16 take
@@ -51,6 +52,21 @@ constexpr Variant choose_variant(const Params& params) {
   return plain ? Variant::kPlain : Variant::kGeneral;
 }
 
+// Taller tiles are faster, but pad short sequences and follow a diagonal less closely.
+constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant variant) {
+  const int first = head_shape_for(params.head_size, params.value_size);
+  const int second = smaller(first + 1, kHeadShapeCount - 1);
+  if (kHeadShapes[second].head_size != kHeadShapes[first].head_size) return first;
+  const auto computed_scores = [&](int shape) {
+    const TileShape tile = tile_shape(kernel, shape, variant);
+    const int64_t rows = params.ragged() ? params.size[kQuery] / 2 + tile.rows / 2
+                                         : ceil_div(params.size[kQuery], tile.rows) * tile.rows;
+    const int64_t keys = params.size[kKey] + (params.window.bounded() ? tile.rows + tile.keys : 0);
+    return 1.0 * rows * keys;
+  };
+  return computed_scores(first) > 1.15 * computed_scores(second) ? second : first;
+}
+
 // Packing pays when few queries would leave most of a tile empty. Dropout and the mask summary
 // need a tile's rows to be consecutive queries of heads that share the mask.
 constexpr int choose_packed_heads(const Params& params, int rows) {
@@ -81,12 +97,11 @@ constexpr int64_t choose_splits(int64_t items, int64_t key_tiles, int64_t reside
 }
 
 constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) {
-  constexpr int64_t kSectionBytes = 24 << 20;
   TileOrder::Sizes order;
   order.heads = params.size[kHead] / plan.packed_heads;
   if (params.ragged()) {
-    // Sequence b starts at tile start(b) / tile_queries + b, which needs no prefix sum.
-    order.tiles = params.packed_queries.tokens / plan.tile_queries() + params.size[kBatch];
+    order.tiles = params.packed_queries.tokens / plan.tile_queries() +
+                  params.size[kBatch];  // see first_tile()
     order.section_planes = order.heads;
     return order;
   }
@@ -114,23 +129,27 @@ constexpr int64_t visible_key_tiles(const Params& params, const Plan& plan) {
   return ceil_div(smaller(keys, band + plan.tile_queries()), plan.tile.keys);
 }
 
+constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
+
+constexpr void plan_mask_summary(const Params& params, Plan& plan) {
+  if (!params.hide || params.size[kKey] == 0) return;
+  const int64_t tiles[kAxes] = {params.size[kBatch], params.size[kHead], plan.order.tiles,
+                                ceil_div(params.size[kKey], plan.tile.keys)};
+  int64_t bytes = 1;
+  for (const Axis axis : {kBatch, kHead, kQuery, kKey}) {
+    const bool shared = axis != kKey && params.hide.strides.along[axis] == 0;
+    bytes *= plan.summary_size[axis] = shared ? 1 : tiles[axis];
+  }
+  plan.workspace.mask_summary = aligned(bytes);
+}
+
 constexpr void plan_workspace(const Params& params, const Device& device, Plan& plan) {
-  const auto aligned = [](int64_t bytes) { return ceil_div(bytes, 256) * 256; };
   Workspace& workspace = plan.workspace;
   const bool uneven = params.window.bounded() || params.hide || params.ragged();
   if (plan.kernel == Kernel::kSm90 && uneven && plan.order.items() > device.multiprocessors) {
     workspace.counter = aligned(sizeof(uint32_t));
   }
-  if (params.hide && params.size[kKey] > 0) {
-    const int64_t tiles[kAxes] = {params.size[kBatch], params.size[kHead], plan.order.tiles,
-                                  ceil_div(params.size[kKey], plan.tile.keys)};
-    int64_t bytes = 1;
-    for (const Axis axis : {kBatch, kHead, kQuery, kKey}) {
-      const bool shared = axis != kKey && params.hide.strides.along[axis] == 0;
-      bytes *= plan.summary_size[axis] = shared ? 1 : tiles[axis];
-    }
-    workspace.mask_summary = aligned(bytes);
-  }
+  plan_mask_summary(params, plan);
   if (plan.order.splits > 1) {
     const int64_t rows = plan.order.splits * params.out_rows();
     workspace.split_sums = aligned(rows * sizeof(WeightSum<float>));
@@ -151,11 +170,10 @@ constexpr Plan make_plan(const Params& params, const Device& device, bool has_wo
   if (params.out_rows() == 0 || params.size[kBatch] == 0) return {};
   if (size_of(params.type) > 2) return make_simple_plan(params);
   Plan plan;
-  const bool has_keys =
-      params.size[kKey] > 0 && (!params.ragged() || params.packed_keys.tokens > 0);
+  const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
   plan.kernel = has_keys ? device.half_kernel : Kernel::kSm80;  // TMA takes no empty tensor
   plan.variant = choose_variant(params);
-  plan.head_shape = head_shape_for(params.head_size, params.value_size);
+  plan.head_shape = choose_head_shape(params, plan.kernel, plan.variant);
   plan.tile = tile_shape(plan.kernel, plan.head_shape, plan.variant);
   plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
   plan.order = choose_order(params, plan);

@@ -9,16 +9,10 @@
 
 namespace warpmax::attention {
 
-// What makes the sums of values of a lane's two rows final.
-template <class Acc>
-struct FinalFactors {
-  Acc factor[2] = {1, 1};
-};
-
-// Writes `lse`, or a split's sums of weights.
+// Writes `lse`, or a split's sums of weights. Returns what makes the sums of values final.
 template <class T, class Acc = Accumulator<T>>
-WARPMAX_DEVICE FinalFactors<Acc> finish_rows(const KernelArgs& args, const Work& work,
-                                             int first_row, const OnlineSoftmax<T>& softmax) {
+WARPMAX_DEVICE RowFactors<Acc> finish_rows(const KernelArgs& args, const Work& work, int first_row,
+                                           const OnlineSoftmax<T>& softmax) {
   // Even lanes work out the upper row, and odd lanes the lower.
   const int lane = fresh_lane_index();
   const WeightSum<Acc> upper = softmax.total(args, 0);
@@ -34,9 +28,7 @@ WARPMAX_DEVICE FinalFactors<Acc> finish_rows(const KernelArgs& args, const Work&
     }
   }
   const RowResult<Acc> result = finish_row(args, row.index.head, total);
-  if (writes && args.lse) {
-    *args.lse.row<Acc>(args.tokens_are_a_bound ? row.index : work.token(row.index)) = result.lse;
-  }
+  if (writes) result.write_lse(args, args.tokens_are_a_bound ? row.index : work.token(row.index));
   return {
       {__shfl_sync(kAllLanes, result.factor, 0, 4), __shfl_sync(kAllLanes, result.factor, 1, 4)}};
 }
@@ -59,17 +51,21 @@ WARPMAX_DEVICE void store_split(const KernelArgs& args, const Work& work, int fi
   }
 }
 
-// A quad trades its pairs, so that each lane stores 16 adjacent bytes.
-template <class T, int kColumns>
-WARPMAX_DEVICE void store_rows(const KernelArgs& args, const Work& work, int first_row,
-                               const Fragment<float, kColumns>& values,
-                               const FinalFactors<float>& final) {
-  if (args.split_sums != nullptr) return store_split(args, work, first_row, values);
+// The row of its two that a lane stores.
+WARPMAX_DEVICE int stored_row() {
   const int lane = fresh_lane_index();
-  const TileRow row = work.row(args, first_row + lane_row(lane, lane % 2));
+  return lane_row(lane, lane % 2);
+}
+
+// Writes the first `columns` of values * final; `row` is where stored_row() goes. A quad trades
+// its pairs, so that each lane stores 16 adjacent bytes.
+template <class T, int kColumns>
+WARPMAX_DEVICE void store_fragment(T* row, int columns, const Fragment<float, kColumns>& values,
+                                   const RowFactors<float>& final) {
+  const int lane = fresh_lane_index();
   const int first_column = lane % 4 / 2 * 8;
-  const int columns = row.exists ? args.value_size - first_column : 0;
-  T* target = args.out.row<T>(work.token(row.index)) + first_column;
+  row += first_column;
+  columns -= first_column;
   WARPMAX_UNROLL
   for (int column = 0; column < kColumns; column += 16) {
     uint32_t pairs[4];
@@ -77,11 +73,25 @@ WARPMAX_DEVICE void store_rows(const KernelArgs& args, const Work& work, int fir
     for (int p = 0; p < 4; ++p) {
       const int e = column / 2 + 2 * p;
       const float factor = final.factor[row_of(e)];
-      pairs[p] = factor == 0 ? 0 : ptx::pack<T>(values[e] * factor, values[e + 1] * factor);
+      pairs[p] = ptx::pack<T>(values[e] * factor, values[e + 1] * factor);
     }
     quad_transpose(pairs);
-    ptx::store_if(column < columns, target + column, pairs);
+    ptx::store_if(column < columns, row + column, pairs);
   }
+  if ((lane % 2 == 0 ? final.factor[0] : final.factor[1]) != 0) return;
+  WARPMAX_NO_UNROLL
+  for (int column = 0; column < smaller(columns, kColumns); column += 16)
+    ptx::store_if(true, row + column, {});
+}
+
+template <class T, int kColumns>
+WARPMAX_DEVICE void store_rows(const KernelArgs& args, const Work& work, int first_row,
+                               const Fragment<float, kColumns>& values,
+                               const RowFactors<float>& final) {
+  if (args.split_sums != nullptr) return store_split(args, work, first_row, values);
+  const TileRow row = work.row(args, first_row + stored_row());
+  store_fragment(args.out.row<T>(work.token(row.index)), row.exists ? args.value_size : 0, values,
+                 final);
 }
 
 // Weights as the left operand of the product with the values.

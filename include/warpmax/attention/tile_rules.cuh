@@ -10,6 +10,9 @@
 
 namespace warpmax::attention {
 
+// What is known of a call's options, the band and the sink aside.
+enum class Options : uint8_t { kNone, kDropoutOnly, kAny };
+
 // A lane's share of the bias of some keys.
 template <class Acc, int kKeys>
 struct BiasRun {
@@ -25,11 +28,17 @@ struct NoStagedBias {
   }
 };
 
+struct IgnoreSlopes {
+  template <class Acc>
+  WARPMAX_DEVICE void operator()(int, Acc, Acc) const {}
+};
+
 // kBiasKeys of the bias are in registers at once.
-template <class T, int kKeys, bool kGeneral, int kBiasKeys = 64>
+template <class T, int kKeys, Options kOptions, int kBiasKeys = 64>
 class TileRules {
   using Acc = Accumulator<T>;
   using Scores = Fragment<Acc, kKeys>;
+  static constexpr bool kGeneral = kOptions == Options::kAny;
 
  public:
   // Does all that needs no scores, so that it can run while they are computed.
@@ -37,10 +46,11 @@ class TileRules {
       : args_(args), work_(work), first_row_(first_row), tile_(tile) {
     if constexpr (kGeneral) {
       if (tile.is(KeyTile::kCutByMask)) hidden_ = read_mask<kKeys>(args, work, first_row, tile.key);
-      if (args.dropout.seed != nullptr) {
-        args.dropout.draw(args.dropout.stream(work.batch, work.head), work.first_query + first_row,
-                          tile.key, fresh_lane_index(), kept_.word);
-      }
+    }
+    if (drops()) {
+      args.dropout.draw(args.dropout.stream(work.batch, work.head), work.first_query + first_row,
+                        tile.key, fresh_lane_index(), kept_.word);
+      if (kKeys < kWordKeys) kept_.word[0] >>= tile.key % kWordKeys / 4;
     }
     if (tile.is(KeyTile::kCutByBand)) {
       WARPMAX_UNROLL
@@ -52,13 +62,15 @@ class TileRules {
     }
   }
 
-  // From products to scores, in the unit args.score_unit.
-  template <class StagedBias = NoStagedBias>
-  WARPMAX_DEVICE void apply(Scores& scores, const StagedBias& staged_bias = {}) const {
+  // From products to scores, in the unit args.score_unit. With a softcap, it calls
+  // keep_slopes(element, its derivative, the next one's) for every pair.
+  template <class StagedBias = NoStagedBias, class KeepSlopes = IgnoreSlopes>
+  WARPMAX_DEVICE void apply(Scores& scores, const StagedBias& staged_bias = {},
+                            KeepSlopes keep_slopes = {}) const {
     if constexpr (kGeneral) {
       Acc unit = args_.scale.as<Acc>();
       if (args_.scales_first) {
-        scale_and_cap(scores);
+        scale_and_cap(scores, keep_slopes);
         unit = 1;
       }
       if (args_.bias) {
@@ -74,9 +86,12 @@ class TileRules {
     }
   }
 
+  WARPMAX_DEVICE bool drops() const {
+    return kGeneral ? args_.dropout.seed != nullptr : kOptions == Options::kDropoutOnly;
+  }
+
   WARPMAX_DEVICE void drop(Scores& weights) const {
-    if constexpr (kGeneral) {
-      if (args_.dropout.seed == nullptr) return;
+    if (drops()) {
       WARPMAX_UNROLL
       for (int e = 0; e < Scores::kSize; ++e) weights[e] = kept_[e] ? weights[e] : 0;
     }
@@ -89,15 +104,20 @@ class TileRules {
 
   WARPMAX_DEVICE int first_key() const { return tile_.key + lane_column(fresh_lane_index()); }
 
-  WARPMAX_DEVICE void scale_and_cap(Scores& scores) const {
+  template <class KeepSlopes>
+  WARPMAX_DEVICE void scale_and_cap(Scores& scores, KeepSlopes keep_slopes) const {
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e)
       scores[e] = apply_scale(scores[e], args_.scale.as<Acc>());
     const Acc cap = args_.softcap.as<Acc>();
     if (cap == 0) return;
     WARPMAX_UNROLL
-    for (int e = 0; e < Scores::kSize; ++e) {
-      scores[e] = apply_softcap(scores[e], cap, args_.inverse_softcap.as<Acc>()).score;
+    for (int e = 0; e < Scores::kSize; e += 2) {
+      const auto even = apply_softcap(scores[e], cap, args_.inverse_softcap.as<Acc>());
+      const auto odd = apply_softcap(scores[e + 1], cap, args_.inverse_softcap.as<Acc>());
+      scores[e] = even.score;
+      scores[e + 1] = odd.score;
+      keep_slopes(e, even.derivative, odd.derivative);
     }
   }
 
@@ -156,8 +176,8 @@ class TileRules {
     }
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) {
-      scores[e] = apply_alibi(apply_scale<true>(scores[e], unit), slopes[row_of(e)],
-                              offsets[row_of(e)] + column_of(e));
+      const Acc penalty = apply_alibi(Acc(0), slopes[row_of(e)], offsets[row_of(e)] + column_of(e));
+      scores[e] = fma(scores[e], unit, penalty);
     }
   }
 

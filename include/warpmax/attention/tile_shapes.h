@@ -24,7 +24,8 @@ struct TileShape {
   int keys;
 };
 
-// A call takes the first entry that holds its sizes.
+// A call takes the first entry that holds its sizes, or a later one for the same sizes if that
+// computes many fewer scores.
 struct HeadShape {
   int head_size;
   int value_size;
@@ -34,18 +35,36 @@ struct HeadShape {
 
 // clang-format off
 inline constexpr HeadShape kHeadShapes[] = {
-    { 64,  64, {{192, 128}, {128, 128}}, {{128, 64}, {64, 64}}},
-    { 80,  80, {{128, 128}, {128, 128}}, {{128, 64}, {64, 64}}},
-    { 96,  96, {{128, 128}, {128, 128}}, {{128, 64}, {64, 64}}},
-    {128, 128, {{128, 128}, {128, 128}}, {{128, 64}, {64, 64}}},
-    {192, 128, {{128, 128}, {128, 128}}, {{ 64, 64}, {64, 64}}},
-    {256, 256, {{128,  80}, {128,  64}}, {{ 64, 64}, {64, 64}}},
+    { 64,  64, {{192, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 64,  64, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 80,  80, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
+    { 96,  96, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
+    {128, 128, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
+    {192, 128, {{128, 128}, {128, 128}}, {{ 64,  64}, {64, 64}}},
+    {256, 256, {{128,  80}, {128,  64}}, {{ 64,  64}, {64, 64}}},
 };
 // clang-format on
 inline constexpr int kHeadShapeCount = std::size(kHeadShapes);
 
-#define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5)
-static_assert(kHeadShapeCount == 6);
+#define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
+static_assert(kHeadShapeCount == 7);
+
+// The backward pass gives a block the tile's keys, and goes through the queries by its rows.
+struct BackwardShape {
+  int size;  // of heads and of values
+  TileShape sm90;
+  TileShape sm80;
+};
+
+inline constexpr BackwardShape kBackwardShapes[] = {
+    {64, {64, 128}, {64, 64}},
+    {128, {64, 128}, {64, 64}},
+    {256, {64, 64}, {32, 32}},
+};
+inline constexpr int kBackwardShapeCount = std::size(kBackwardShapes);
+
+#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2)
+static_assert(kBackwardShapeCount == 3);
 
 inline constexpr TileShape kSimpleTile{64, 64};
 inline constexpr int kSimpleValueColumns = 64;  // of the output, per block
@@ -65,16 +84,34 @@ constexpr TileShape tile_shape(Kernel kernel, int head_shape, Variant variant) {
 }
 
 // Everything that one compiled kernel fixes.
-template <class Element, Kernel kKernel, int kHeadShape, Variant kVariant>
+template <class Element, int kHeadFeatures, int kValueFeatures, int kTileRows, int kTileKeys,
+          Variant kVariant>
 struct Traits {
   using T = Element;
-  static constexpr int kHeadSize = kHeadShapes[kHeadShape].head_size;
-  static constexpr int kValueSize = kHeadShapes[kHeadShape].value_size;
-  static constexpr int kRows = tile_shape(kKernel, kHeadShape, kVariant).rows;
-  static constexpr int kKeys = tile_shape(kKernel, kHeadShape, kVariant).keys;
+  static constexpr int kHeadSize = kHeadFeatures;
+  static constexpr int kValueSize = kValueFeatures;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kKeys = kTileKeys;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
 
-  static_assert(!kGeneral || kKeys % 64 == 0, "masks and dropout come in words of 64 keys");
+  static_assert(!kGeneral || kKeys % 64 == 0 || 64 % kKeys == 0,
+                "dropout comes in words of 64 keys");
 };
+
+// Entries with equal numbers share a kernel.
+template <class T, Kernel kKernel, int kShape, Variant kVariant>
+using TraitsOf = Traits<T, kHeadShapes[kShape].head_size, kHeadShapes[kShape].value_size,
+                        tile_shape(kKernel, kShape, kVariant).rows,
+                        tile_shape(kKernel, kShape, kVariant).keys, kVariant>;
+
+constexpr TileShape backward_tile(Kernel kernel, int shape) {
+  if (kernel == Kernel::kSimple) return kSimpleTile;
+  return kernel == Kernel::kSm90 ? kBackwardShapes[shape].sm90 : kBackwardShapes[shape].sm80;
+}
+
+template <class T, Kernel kKernel, int kShape, Variant kVariant>
+using BackwardTraitsOf =
+    Traits<T, kBackwardShapes[kShape].size, kBackwardShapes[kShape].size,
+           backward_tile(kKernel, kShape).rows, backward_tile(kKernel, kShape).keys, kVariant>;
 
 }  // namespace warpmax::attention

@@ -21,6 +21,8 @@ struct Work {
   Sequence queries;
   Sequence keys;
   Band band;
+  KeyRange<int> seen_by_all;
+  KeyRange<int> key_tiles;  // this split's share of those that the band shows some of
 
   // Packed heads alternate, so that a tile's queries stay consecutive.
   WARPMAX_INLINE constexpr TileRow row(const KernelArgs& args, uint32_t number) const {
@@ -41,22 +43,6 @@ struct Work {
   WARPMAX_INLINE constexpr KeyRange<int> visible(int query) const {
     return band.visible(query, keys.length);
   }
-
-  WARPMAX_INLINE constexpr KeyRange<int> seen_by_all() const {
-    return {visible(last_query).begin, visible(first_query).end};
-  }
-
-  // This split's share of the key tiles that the band shows some of.
-  template <int kKeys>
-  WARPMAX_INLINE constexpr KeyRange<int> key_tiles(const KernelArgs& args) const {
-    const uint32_t begin = visible(first_query).begin;
-    const uint32_t end = visible(last_query).end;
-    if (begin >= end) return {};
-    const int first = begin / kKeys;
-    const int count = (end + kKeys - 1) / kKeys - first;
-    return {first + static_cast<int>(args.splits.quotient(count * split)),
-            first + static_cast<int>(args.splits.quotient(count * (split + 1)))};
-  }
 };
 
 // The last of `count` entries whose non-decreasing `start` is at most `position`, or else the
@@ -72,41 +58,57 @@ WARPMAX_INLINE int last_starting_by(uint32_t position, int count, Start start) {
   return low;
 }
 
-// False for the items of a ragged batch that no tile has.
-WARPMAX_INLINE bool find_work(const KernelArgs& args, uint32_t item, Work& work) {
-  const TileIndex index = args.order[item];
-  work.batch = index.batch;
-  work.tile = index.tile;
-  if (args.ragged()) {
-    const auto first_tile = [&](int batch) {
-      return args.tile_queries.quotient(args.packed_queries.start(batch)) + batch;
-    };
-    work.batch = last_starting_by(index.tile, args.size[kBatch], first_tile);
-    work.tile -= first_tile(work.batch);
-  }
-  work.queries = args.queries_of(work.batch);
-  const int tile_queries = args.tile_queries.value();
-  const int64_t first_query = int64_t{work.tile} * tile_queries;
-  if (first_query < 0 || first_query >= work.queries.length) return false;
-
-  work.first_query = first_query;
-  work.last_query = smaller(work.first_query + tile_queries, work.queries.length) - 1;
-  work.head = index.head * args.packed_heads.value();
-  work.key_head = args.heads_per_key_head.quotient(work.head);
-  work.split = index.split;
-  work.keys = args.keys_of(work.batch);
-  work.band = Band::make(work.queries.length, work.keys.length, args.window);
-  return true;
+// Sequence b of a ragged batch starts at this tile, which needs no prefix sum. Some tiles between
+// sequences belong to none.
+WARPMAX_INLINE uint32_t first_tile(const Packing& packing, const Divisor& tile_tokens, int batch) {
+  return tile_tokens.quotient(packing.start(batch)) + batch;
 }
 
-// Whether a token of a ragged batch's `out` is in a sequence.
-WARPMAX_INLINE bool is_used_token(const Params& params, int token) {
-  if (params.size[kBatch] == 0) return false;
-  const Sequence sequence =
-      params.queries_of(last_starting_by(token, params.size[kBatch], [&](int batch) {
-        return static_cast<uint32_t>(params.packed_queries.start(batch));
-      }));
-  return token >= sequence.start && token - sequence.start < sequence.length;
+// From a tile of a whole ragged batch to one of a sequence.
+WARPMAX_INLINE void find_sequence(const Packing& packing, const Divisor& tile_tokens, int batches,
+                                  TileIndex& index) {
+  const auto start = [&](int batch) { return first_tile(packing, tile_tokens, batch); };
+  index.batch = last_starting_by(index.tile, batches, start);
+  index.tile -= start(index.batch);
+}
+
+WARPMAX_INLINE void start_sequence(const KernelArgs& args, int batch, Work& work) {
+  work.batch = batch;
+  work.queries = args.queries_of(batch);
+  work.keys = args.keys_of(batch);
+  work.band = Band::make(work.queries.length, work.keys.length, args.window);
+}
+
+WARPMAX_INLINE void set_query_tile(const KernelArgs& args, int head, int tile, Work& work) {
+  work.head = head;
+  work.key_head = args.heads_per_key_head.quotient(head);
+  work.tile = tile;
+  work.first_query = tile * args.tile_queries.value();
+  work.last_query =
+      smaller<int>(work.first_query + args.tile_queries.value(), work.queries.length) - 1;
+  work.seen_by_all = {work.visible(work.last_query).begin, work.visible(work.first_query).end};
+}
+
+WARPMAX_INLINE void set_split(const KernelArgs& args, int split, Work& work) {
+  const int begin = work.visible(work.first_query).begin;
+  const int end = work.visible(work.last_query).end;
+  const int first = args.tile_keys.quotient(begin);
+  const int count = begin < end ? args.tile_keys.quotient(end - 1) + 1 - first : 0;
+  work.split = split;
+  work.key_tiles = {first + static_cast<int>(args.splits.quotient(count * split)),
+                    first + static_cast<int>(args.splits.quotient(count * (split + 1)))};
+}
+
+// False for the items of a ragged batch that no tile has.
+WARPMAX_INLINE bool find_work(const KernelArgs& args, uint32_t item, Work& work) {
+  TileIndex index = args.order[item];
+  if (args.ragged())
+    find_sequence(args.packed_queries, args.tile_queries, args.size[kBatch], index);
+  start_sequence(args, index.batch, work);
+  if (int64_t{index.tile} * args.tile_queries.value() >= work.queries.length) return false;
+  set_query_tile(args, index.head * args.packed_heads.value(), index.tile, work);
+  set_split(args, index.split, work);
+  return true;
 }
 
 }  // namespace warpmax::attention

@@ -28,12 +28,15 @@ WARPMAX_DEVICE uint32_t cluster_index() { return __clusterIdx().x; }
 WARPMAX_DEVICE void cluster_arrive() { __cluster_barrier_arrive_relaxed(); }
 WARPMAX_DEVICE void cluster_wait() { __cluster_barrier_wait(); }
 
-// Makes a one-shot mailbox that opens once `bytes` have been sent to it.
+// A one-shot mailbox opens once it knows how many bytes to expect, and they have all been sent.
+WARPMAX_DEVICE void make_mailbox(uint64_t* mailbox) {
+  cuda::ptx::mbarrier_init(mailbox, 1);
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+}
+
 WARPMAX_DEVICE void expect_bytes(uint64_t* mailbox, uint32_t bytes) {
   using namespace cuda::ptx;
-  mbarrier_init(mailbox, 1);
   mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, mailbox, bytes);
-  fence_mbarrier_init(sem_release, scope_cluster);
 }
 
 // `slot` and `mailbox` are this block's addresses of the receiver's variables.
@@ -61,6 +64,7 @@ WARPMAX_DEVICE uint32_t cluster_rank() { return 0; }
 WARPMAX_DEVICE uint32_t cluster_index() { return blockIdx.x; }
 WARPMAX_DEVICE void cluster_arrive() { __trap(); }
 WARPMAX_DEVICE void cluster_wait() { __trap(); }
+WARPMAX_DEVICE void make_mailbox(uint64_t*) { __trap(); }
 WARPMAX_DEVICE void expect_bytes(uint64_t*, uint32_t) { __trap(); }
 template <class T>
 WARPMAX_DEVICE void send(uint32_t, Message<T>*, T, uint64_t*) {

@@ -56,6 +56,7 @@ WARPMAX_DEVICE void store_if(bool wanted, void* address, const uint32_t (&words)
 // Hides where a value came from, so that the compiler computes it once and adds constants to it,
 // instead of deriving each sum from its ingredients.
 WARPMAX_DEVICE void opaque(int& value) { asm("" : "+r"(value)); }
+WARPMAX_DEVICE void opaque(float& value) { asm("" : "+f"(value)); }
 WARPMAX_DEVICE void opaque(int64_t& value) { asm("" : "+l"(value)); }
 
 // 0 in a one-dimensional grid. Adding it hides a value from ptxas too, for one instruction.
@@ -68,8 +69,9 @@ WARPMAX_DEVICE void issue_loads_now() {
 }
 
 // The same for arithmetic: all that leads to a value that is never negative comes before this.
+// It exits, because around a trap ptxas forgets the registers that setmaxnreg gave.
 WARPMAX_DEVICE void finish_first(float value) {
-  if (value < 0) __trap();
+  asm volatile("{.reg .pred p; setp.lt.f32 p, %0, 0.0; @p exit;}" ::"f"(value) : "memory");
 }
 
 template <class T>

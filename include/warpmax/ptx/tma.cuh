@@ -30,6 +30,11 @@ class SharedBarrier {
         : "memory");
   }
 
+  // The same, without waiting.
+  WARPMAX_DEVICE bool has_passed(uint32_t parity) {
+    return cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
+  }
+
   WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5]) {
     using namespace cuda::ptx;
     cp_async_bulk_tensor(space_cluster, space_global, target, &map, at, &state_);
@@ -39,8 +44,8 @@ class SharedBarrier {
   uint64_t state_;
 };
 
-// Between initialising barriers and the __syncthreads() before their first use.
-WARPMAX_DEVICE void publish_barriers() { cuda::ptx::fence_proxy_async(); }
+// Between writing shared memory and the barrier after which TMA or wgmma uses it.
+WARPMAX_DEVICE void publish_shared() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
 WARPMAX_DEVICE void prefetch_tile(const CUtensorMap& map, const int32_t (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),

@@ -69,9 +69,7 @@ class BlockGroup {
 
   WARPMAX_DEVICE BlockGroup() {
     if (ptx::cluster_blocks() == 1) return;
-    if (threadIdx.x == 0) {
-      ptx::expect_bytes(&shared().mailbox, (ptx::cluster_blocks() - 1) * sizeof(Partial));
-    }
+    if (threadIdx.x == 0) ptx::make_mailbox(&shared().mailbox);
     __syncwarp();
     ptx::cluster_arrive();
   }
@@ -93,6 +91,9 @@ class BlockGroup {
     if (threadIdx.x < ptx::cluster_blocks() && threadIdx.x != ptx::cluster_rank()) {
       ptx::send(threadIdx.x, &shared().from_block[ptx::cluster_rank()], of_block,
                 &shared().mailbox);
+    }
+    if (threadIdx.x == 0) {
+      ptx::expect_bytes(&shared().mailbox, (ptx::cluster_blocks() - 1) * sizeof(Partial));
     }
     ptx::await_bytes(&shared().mailbox);  // all partials are here, so none arrives after we exit
     __syncwarp();

@@ -12,7 +12,7 @@ namespace warpmax::attention::simple {
 template <class T>
 __global__ void __launch_bounds__(kThreads) probs_kernel(const __grid_constant__ KernelArgs args) {
   using Acc = Accumulator<T>;
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(128) char memory[];
   Products<T>& products = *reinterpret_cast<Products<T>*>(memory);
   Work work;
   find_work(args, blockIdx.x, work);
@@ -28,10 +28,11 @@ __global__ void __launch_bounds__(kThreads) probs_kernel(const __grid_constant__
     for (int key = 0; key < work.keys.length; key += kKeys) {
       Fragment<Acc, kKeys> scores{};
       if (seen.overlaps(key, kKeys)) scores = products.with_keys(args, work, key);
-      const TileRules<T, kKeys, true> rules(args, work, first_row, {key, flags});
+      const TileRules<T, kKeys, Options::kAny> rules(args, work, first_row, {key, flags});
       rules.apply(scores);
       if (pass == 0) {
-        softmax.add(args, scores);
+        softmax.update_maxima(args, scores, [](const auto&) {});
+        softmax.add_weights(args, scores);
         continue;
       }
       WARPMAX_UNROLL

@@ -2,6 +2,7 @@
 // of loads and arithmetic. fp32 and fp64 use ordinary multiplications, and so keep their precision.
 #pragma once
 
+#include "warpmax/attention/online_softmax.cuh"
 #include "warpmax/attention/sm80/shared_tile.cuh"
 #include "warpmax/attention/work.h"
 
@@ -12,21 +13,68 @@ inline constexpr int kRows = kSimpleTile.rows;
 inline constexpr int kKeys = kSimpleTile.keys;
 static_assert(kRows == sm80::kWarps * kWarpRows);
 
+// Some of one head's tokens.
+struct Tokens {
+  char* first;
+  int64_t stride;
+  int count;  // may be more than a tile
+  int features;
+
+  static WARPMAX_DEVICE Tokens queries(const View& view, int features, const Work& work) {
+    return {view.row(work.token({work.batch, work.head, work.first_query})),
+            view.strides.along[kQuery], work.last_query - work.first_query + 1, features};
+  }
+
+  static WARPMAX_DEVICE Tokens keys(const View& view, int features, const Work& work, int key) {
+    return {view.row(work.key_token(key)), view.strides.along[kQuery], work.keys.length - key,
+            features};
+  }
+
+  // The block writes a tile of them, from `first_column` on.
+  template <class T>
+  WARPMAX_DEVICE void store(int first_column, const Fragment<T, kSimpleValueColumns>& values,
+                            const RowFactors<T>& final) const {
+    WARPMAX_UNROLL
+    for (int e = 0; e < values.kSize; ++e) {
+      const int token = threadIdx.x / kLanes * kWarpRows + lane_row(lane_index(), row_of(e));
+      const int column = first_column + lane_column(lane_index()) + column_of(e);
+      if (token >= count || column >= features) continue;
+      reinterpret_cast<T*>(first + token * stride)[column] =
+          weighted(final.factor[row_of(e)], values[e]);
+    }
+  }
+};
+
+// The padding puts the rows that a warp reads at once in different banks.
+template <class T, int kTokens, int kColumns>
+struct PaddedTile {
+  alignas(16) T element[kTokens][kColumns + 16 / sizeof(T)];
+
+  WARPMAX_DEVICE T& at(int row, int column) { return element[row][column]; }
+
+  WARPMAX_DEVICE T* pair(int lane, int first_row, int first_column, int number) {
+    return &at(first_row + lane_row(lane, row_of(number)),
+               first_column + lane_column(lane) + column_of(number));
+  }
+};
+
 template <class T>
 class Products {
   using Acc = Accumulator<T>;
-  static constexpr int kFeatures = 32;
+  static constexpr int kFeatures = sizeof(T) == 2 ? 64 : 32;
+  template <int kTokens, int kColumns>
+  using Tile = std::conditional_t<sizeof(T) == 2, sm80::SharedTile<T, kTokens, kColumns>,
+                                  PaddedTile<T, kTokens, kColumns>>;
 
  public:
-  // The whole block calls both.
-  WARPMAX_DEVICE Fragment<Acc, kKeys> with_keys(const KernelArgs& args, const Work& work, int key) {
+  // The whole block calls these. a * transposed b:
+  WARPMAX_DEVICE Fragment<Acc, kKeys> dot(const Tokens& a, const Tokens& b) {
     const int first_row = warp_index() * kWarpRows;
     Fragment<Acc, kKeys> scores[1] = {};
-    for (int d = 0; d < args.head_size; d += kFeatures) {
+    for (int d = 0; d < a.features; d += kFeatures) {
       __syncthreads();  // the last tiles have been read
-      fill(inputs_.q, args.q, work.token({work.batch, work.head, work.first_query}),
-           work.last_query - work.first_query + 1, d, args.head_size);
-      fill(inputs_.k, args.k, work.key_token(key), work.keys.length - key, d, args.head_size);
+      fill<kRows, kFeatures>(inputs_.q, a, d);
+      fill<kKeys, kFeatures>(inputs_.k, b, d);
       __syncthreads();  // these are written
       if constexpr (sizeof(T) == 2) {
         sm80::multiply_keys(inputs_.q, first_row, inputs_.k, scores);
@@ -37,13 +85,19 @@ class Products {
     return scores[0];
   }
 
-  // out += weights * the values' columns from `column` on.
-  WARPMAX_DEVICE void with_values(const KernelArgs& args, const Work& work, int key, int column,
-                                  const Fragment<Acc, kKeys>& weights,
-                                  Fragment<Acc, kSimpleValueColumns>& out) {
+  WARPMAX_DEVICE Fragment<Acc, kKeys> with_keys(const KernelArgs& args, const Work& work, int key) {
+    return dot(Tokens::queries(args.q, args.head_size, work),
+               Tokens::keys(args.k, args.head_size, work, key));
+  }
+
+  // sums += weights * the tokens' features from `column` on.
+  WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const Tokens& tokens,
+                                   int column, Fragment<Acc, kSimpleValueColumns>& sums) {
     __syncthreads();  // the last tiles have been read
-    fill(v_, args.v, work.key_token(key), work.keys.length - key, column, args.value_size);
+    fill<kKeys, kSimpleValueColumns>(v_, tokens, column);
     __syncthreads();  // this is written
+    // Summed apart from the other tiles, which keeps the rounding error small.
+    Fragment<Acc, kSimpleValueColumns> out{};
     WARPMAX_NO_UNROLL
     for (int holder = 0; holder < 4; ++holder) {
       WARPMAX_UNROLL
@@ -57,19 +111,21 @@ class Products {
         }
       }
     }
+    WARPMAX_UNROLL
+    for (int e = 0; e < out.kSize; ++e) sums[e] += out[e];
   }
 
  private:
   template <int kTokens, int kColumns>
-  static WARPMAX_DEVICE void fill(sm80::SharedTile<T, kTokens, kColumns>& tile, const View& view,
-                                  RowIndex<int> first, int tokens, int first_column, int columns) {
+  static WARPMAX_DEVICE void fill(Tile<kTokens, kColumns>& tile, const Tokens& tokens,
+                                  int first_column) {
     const int column = threadIdx.x % kColumns;
-    const char* corner = view.row(first) + (first_column + column) * sizeof(T);
-    if (first_column + column >= columns) tokens = 0;
+    const char* corner = tokens.first + (first_column + column) * sizeof(T);
+    const int count = first_column + column < tokens.features ? tokens.count : 0;
 #pragma unroll 8
     for (int token = threadIdx.x / kColumns; token < kTokens; token += kThreads / kColumns) {
-      const auto* source = reinterpret_cast<const T*>(corner + token * view.strides.along[kQuery]);
-      tile.element[token][column] = token < tokens ? *source : T(0.0F);
+      const auto* source = reinterpret_cast<const T*>(corner + token * tokens.stride);
+      tile.at(token, column) = token < count ? *source : T(0.0F);
     }
   }
 
@@ -98,12 +154,12 @@ class Products {
   }
 
   struct Inputs {
-    sm80::SharedTile<T, kRows, kFeatures> q;
-    sm80::SharedTile<T, kKeys, kFeatures> k;
+    Tile<kRows, kFeatures> q;
+    Tile<kKeys, kFeatures> k;
   };
   union {
     Inputs inputs_;
-    sm80::SharedTile<T, kKeys, kSimpleValueColumns> v_;
+    Tile<kKeys, kSimpleValueColumns> v_;
   };
 };
 

@@ -16,7 +16,21 @@ struct Tiles {
   SharedTile<T, Traits::kKeys, Traits::kHeadSize> k;
   SharedTile<T, Traits::kKeys, Traits::kValueSize> v;
 
-  WARPMAX_DEVICE void load_queries(const KernelArgs& args, const Work& work) {
+  // Kept here, because the main loop has no registers to spare.
+  Work work;
+  const char* first_key;
+  const char* first_value;
+
+  WARPMAX_DEVICE void start(const KernelArgs& args, const Work& found) {
+    if (threadIdx.x == 0) {
+      work = found;
+      first_key = args.k.row(found.key_token(0));
+      first_value = args.v.row(found.key_token(0));
+    }
+    __syncthreads();  // they are written
+  }
+
+  WARPMAX_DEVICE void load_queries(const KernelArgs& args) {
     WARPMAX_NO_UNROLL
     for (int number = threadIdx.x / 8; number < Traits::kRows; number += q.kRowsAtOnce) {
       const TileRow row = work.row(args, number);
@@ -25,51 +39,41 @@ struct Tiles {
     }
   }
 
-  WARPMAX_DEVICE void load_keys(const KernelArgs& args, const Work& work, int key) {
-    k.load(args.k.row(work.key_token(key)), args.k.strides.along[kQuery], work.keys.length - key,
-           args.head_size);
+  WARPMAX_DEVICE void load_keys(const KernelArgs& args, int key) {
+    const int64_t stride = args.k.strides.along[kQuery];
+    k.load(first_key + key * stride, stride, work.keys.length - key, args.head_size);
   }
 
-  WARPMAX_DEVICE void load_values(const KernelArgs& args, const Work& work, int key) {
-    v.load(args.v.row(work.key_token(key)), args.v.strides.along[kQuery], work.keys.length - key,
-           args.value_size);
+  WARPMAX_DEVICE void load_values(const KernelArgs& args, int key) {
+    const int64_t stride = args.v.strides.along[kQuery];
+    v.load(first_value + key * stride, stride, work.keys.length - key, args.value_size);
   }
 };
-
-// Kernels with two parts to a warp have shared memory to spare, and no registers.
-template <bool kInSharedMemory>
-WARPMAX_DEVICE const Work& keep(const Work& work) {
-  if constexpr (kInSharedMemory) {
-    __shared__ __align__(alignof(Work)) char kept[sizeof(Work)];
-    if (threadIdx.x == 0) *reinterpret_cast<Work*>(kept) = work;
-    __syncthreads();  // it is written
-    return *reinterpret_cast<Work*>(kept);
-  } else {
-    return work;
-  }
-}
 
 template <class Traits>
 __global__ void __launch_bounds__(kThreads, 2)
     forward_kernel(const __grid_constant__ KernelArgs args) {
   using T = typename Traits::T;
   constexpr int kKeys = Traits::kKeys;
+  constexpr Options kOptions = Traits::kGeneral ? Options::kAny : Options::kNone;
   constexpr int kParts = Traits::kRows / kWarps / kWarpRows;  // a warp's runs of 16 rows
-  static_assert(sizeof(Tiles<Traits>) + (kParts > 1) * sizeof(Work) <= 99 * 1024,
-                "consumer GPUs give a block no more");
-  extern __shared__ __align__(16) char memory[];
+  static_assert(sizeof(Tiles<Traits>) <= 99 * 1024, "consumer GPUs give a block no more");
+  extern __shared__ __align__(128) char memory[];
   Tiles<Traits>& tiles = *reinterpret_cast<Tiles<Traits>*>(memory);
 
   Work found;
   if (!find_work(args, blockIdx.x, found)) return;
-  const Work& work = keep<(kParts > 1)>(found);
-  const int first_row = warp_index() * kParts * kWarpRows;
-  KeyTiles<kKeys, Traits::kGeneral> key_tiles(args, work);
+  tiles.start(args, found);
+  const Work& work = tiles.work;
+  const auto first_row = [](uint32_t thread, int part) {
+    return (thread / kLanes * kParts + part) * kWarpRows;
+  };
+  KeyTiles<kKeys, Traits::kGeneral> key_tiles(args, found);
   KeyTile next;
-  bool has_next = key_tiles.next(args, next);
+  bool has_next = key_tiles.next(args, work, next);
   if (has_next) {
-    tiles.load_queries(args, work);
-    tiles.load_keys(args, work, next.key);
+    tiles.load_queries(args);
+    tiles.load_keys(args, next.key);
   }
 
   OnlineSoftmax<T> softmax[kParts];
@@ -78,32 +82,36 @@ __global__ void __launch_bounds__(kThreads, 2)
     const KeyTile tile = next;
     ptx::await_copies();
     __syncthreads();  // the keys are here, and the last values have been read
-    tiles.load_values(args, work, tile.key);
+    tiles.load_values(args, tile.key);
     Fragment<float, kKeys> scores[kParts] = {};
-    multiply_keys(tiles.q, first_row, tiles.k, scores);
+    multiply_keys(tiles.q, first_row(threadIdx.x, 0), tiles.k, scores);
 
-    has_next = key_tiles.next(args, next);
+    has_next = key_tiles.next(args, work, next);
     ptx::await_copies();
     __syncthreads();  // the values are here, and the keys have been read
-    if (has_next) tiles.load_keys(args, work, next.key);
+    if (has_next) tiles.load_keys(args, next.key);
 
     uint32_t weights[kParts][kKeys / 4];
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
-      const TileRules<T, kKeys, Traits::kGeneral> rules(args, work, first_row + p * kWarpRows,
-                                                        tile);
+      const TileRules<T, kKeys, kOptions> rules(args, work, first_row(fresh_thread_index(), p),
+                                                tile);
       rules.apply(scores[p]);
-      softmax[p].add(args, scores[p]).apply(out[p]);
+      softmax[p].update_maxima(args, scores[p],
+                               [&](const auto& factors) { factors.apply(out[p]); });
+      softmax[p].add_weights(args, scores[p]);
       rules.drop(scores[p]);
       pack_weights<T>(scores[p], weights[p]);
     }
+    // The widest kernel spills if ptxas overlaps the exponentials with these products.
+    if (kParts == 2 && Traits::kValueSize == 128) ptx::finish_first(softmax[kParts - 1].checksum());
     multiply_values(weights, tiles.v, out);
   }
 
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
-    const auto final = finish_rows(args, work, first_row + p * kWarpRows, softmax[p]);
-    store_rows<T>(args, work, first_row + p * kWarpRows, out[p], final);
+    const auto final = finish_rows(args, work, first_row(fresh_thread_index(), p), softmax[p]);
+    store_rows<T>(args, work, first_row(fresh_thread_index(), p), out[p], final);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "warpmax/attention/results.cuh"
+#include "warpmax/attention/sm90/pipeline.cuh"
 #include "warpmax/attention/sm90/staged_bias.cuh"
 #include "warpmax/attention/sm90/tensor_maps.h"
 #include "warpmax/attention/tile_rules.cuh"
@@ -13,65 +14,88 @@ template <class Traits>
 class Consumer {
   using T = typename Traits::T;
   using Shared = Pipeline<Traits>;
-  using Rules = TileRules<T, Traits::kKeys, Traits::kGeneral, (Traits::kValueSize > 128 ? 32 : 64)>;
+  static constexpr Options kOptions = Traits::kGeneral ? Options::kAny : Options::kNone;
+  static constexpr bool kHasSpareRegisters = Traits::kHeadSize <= 128;
+  static constexpr int kBiasKeys = kHasSpareRegisters ? 64 : 32;
 
  public:
   // `warp` counts the consumers' warps.
   WARPMAX_DEVICE Consumer(const KernelArgs& args, int bias_rows, Shared& shared, int warp)
       : args_(args), bias_rows_(bias_rows), shared_(shared), warp_(warp) {}
 
-  // A step's scores are multiplied together with the step before's values, so the softmax runs
-  // while the tensor cores work. That holds across items too, so one's end overlaps the next one's
-  // start. The first step multiplies values that it never uses.
+  // A branch costs as much as 30 instructions here, so runs of ordinary steps have loops of their
+  // own.
   WARPMAX_DEVICE void run() {
     if (group() == Shared::kConsumers - 1) pass_turn();
-    OnlineSoftmax<T> softmax;
-    uint32_t items = 0;  // begun so far
-    bool out_has_sums = false;
-    uint32_t step = 0;
-    for (;; ++step) {
-      const KeyTile tile = await_step(step);
-      if (tile.is(kEndsStream)) break;
-      const bool starts_item = tile.is(kStartsItem);
-      items += starts_item;
-
-      await_turn();
-      multiply_keys(step, items - 1);
-      multiply_values(step, out_has_sums);
-      pass_turn();
-
-      const Rules rules(args_, shared_.work(items - 1), first_row(), tile);
-      FinalFactors<float> final;
-      if (starts_item) {
-        if (items > 1) final = finish_rows(args_, shared_.work(items - 2), first_row(), softmax);
-        softmax = {};
+    for (await_step(); !tile_.is(kEndsStream); await_step()) {
+      bool ordinary = take_step<kOptions>(tile_);
+      if (Traits::kGeneral && (args_.changes_scores || !kHasSpareRegisters)) continue;
+      if (Traits::kGeneral && args_.dropout.seed != nullptr) {
+        while (ordinary) ordinary = take_step<Options::kDropoutOnly, true>({tile_.key, 0});
+      } else {
+        while (ordinary) ordinary = take_step<Options::kNone, true>({tile_.key, 0});
       }
-
-      await_product<1>(scores_);
-      rules.apply(scores_, StagedBias<Traits>{shared_.bias(step), bias_rows_, first_row()});
-      release(shared_.keys_free, step);
-      const Rescale<float> rescale = softmax.add(args_, scores_);
-      rules.drop(scores_);
-      ptx::finish_first(softmax.checksum());  // or the wait would come before the exponentials
-
-      await_product<0>(out_);
-      release(shared_.values_free, step);
-      if (starts_item && items > 1) store(items - 2, final);
-      out_has_sums = !starts_item;
-      if (out_has_sums) rescale.apply(out_);
-      ptx::pin(scores_.value);
-      pack_weights<T>(scores_, weights_);
     }
 
     await_turn();
-    multiply_values(step, out_has_sums);
+    multiply_values();
     if (group() != Shared::kConsumers - 1) pass_turn();
     await_product<0>(out_);
-    if (items == 0) return;
-    store(items - 1, finish_rows(args_, shared_.work(items - 1), first_row(), softmax));
+    if (items_ > 0) store(items_ - 1, finish(items_ - 1));
   }
 
  private:
+  // A step's keys are multiplied together with the step before's values, so the softmax runs while
+  // the tensor cores work. That holds across items too, so one's end overlaps the next one's start.
+  // The first step multiplies values that it never uses. Returns whether the next step is loaded
+  // and ordinary: in the same item, and wholly visible.
+  template <Options kStepOptions, bool kOrdinary = false>
+  WARPMAX_DEVICE bool take_step(KeyTile tile) {
+    const bool starts_item = tile.is(kStartsItem);
+    const bool ends_item = starts_item && items_ > 0;
+    items_ += starts_item;
+
+    await_turn();
+    Fragment<float, Traits::kKeys> scores;
+    multiply_keys(scores);
+    multiply_values();
+    pass_turn();
+
+    const TileRules<T, Traits::kKeys, kStepOptions, kBiasKeys> rules(
+        args_, shared_.work(items_ - 1), first_row(), tile);
+    RowFactors<float> final;
+    if (ends_item) final = finish(items_ - 2);
+    if (starts_item) softmax_ = {};
+
+    await_product<1>(scores);
+    rules.apply(scores, StagedBias<T, Traits::kRows, Shared::kStagesBias>{shared_.bias(step_),
+                                                                          bias_rows_, first_row()});
+    release(shared_.keys_free);
+    if (Shared::kAwaitsValuesEarly) await_values(ends_item, final);
+    out_has_sums_ = !starts_item;
+    RowFactors<float> pending;
+    bool rescales = false;
+    softmax_.template update_maxima<kOrdinary && kHasSpareRegisters>(
+        args_, scores, [&](const auto& factors) {
+          if (Shared::kAwaitsValuesEarly && out_has_sums_) factors.apply(out_);
+          pending = factors;
+          rescales = out_has_sums_;
+        });
+
+    softmax_.add_weights(args_, scores);
+    rules.drop(scores);
+    const bool next_is_ordinary = peek_at_next_step();
+    if (!Shared::kAwaitsValuesEarly) {
+      ptx::finish_first(softmax_.checksum());  // or the wait would come before the exponentials
+      await_values(ends_item, final);
+      if (rescales) pending.apply(out_);
+    }
+    ptx::pin(scores.value);
+    pack_weights<T>(scores, weights_);
+    ++step_;
+    return next_is_ordinary;
+  }
+
   WARPMAX_DEVICE int group() const { return warp_ / 4; }
   WARPMAX_DEVICE int first_row() const { return warp_ * kWarpRows; }
 
@@ -85,56 +109,66 @@ class Consumer {
                                                                                     : 2 + group());
   }
 
-  WARPMAX_DEVICE KeyTile await_step(uint32_t step) const {
-    shared_.keys_loaded[Shared::stage(step)].wait(Shared::parity(step));
-    const KeyTile tile = shared_.tiles[Shared::stage(step)];
-    shared_.values_loaded[Shared::stage(step)].wait(Shared::parity(step));
-    return {tile.key, uniform(tile.flags)};
+  WARPMAX_DEVICE void await_step() {
+    shared_.keys_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
+    const KeyTile tile = shared_.tiles[Shared::stage(step_)];
+    tile_ = {tile.key, uniform(tile.flags)};
   }
 
-  static WARPMAX_DEVICE void release(ptx::SharedBarrier (&barriers)[Shared::kStages],
-                                     uint32_t step) {
+  WARPMAX_DEVICE bool peek_at_next_step() {
+    const uint32_t stage = Shared::stage(step_ + 1);
+    const bool loaded = shared_.keys_loaded[stage].has_passed(Shared::parity(step_ + 1));
+    tile_ = loaded ? shared_.tiles[stage] : KeyTile{0, kEndsStream};
+    return __all_sync(kAllLanes, tile_.flags == 0);
+  }
+
+  WARPMAX_DEVICE void release(ptx::SharedBarrier (&barriers)[Shared::kStages]) const {
     __syncwarp();  // every lane has read the stage
-    if (lane_index() == 0) barriers[Shared::stage(step)].arrive();
+    if (ptx::elected()) barriers[Shared::stage(step_)].arrive();
   }
 
-  WARPMAX_DEVICE void multiply_keys(uint32_t step, uint32_t item) {
+  WARPMAX_DEVICE void multiply_keys(Fragment<float, Traits::kKeys>& scores) {
     using Product = ptx::Product<Traits::kKeys>;
     const char* rows =
-        shared_.queries(item, bias_rows_ != 0) + group() * ptx::kWarpgroupRows * kRowBytes;
+        shared_.queries(items_ - 1, bias_rows_ != 0) + group() * ptx::kWarpgroupRows * kRowBytes;
     const ptx::SharedMatrix q(ptx::shared_address(rows), Traits::kRows);
-    const ptx::SharedMatrix k(ptx::shared_address(shared_.keys[Shared::stage(step)]),
+    const ptx::SharedMatrix k(ptx::shared_address(shared_.keys[Shared::stage(step_)]),
                               Traits::kKeys);
     ptx::begin_products();
     WARPMAX_UNROLL
     for (int d = 0; d < Traits::kHeadSize; d += 16) {
-      Product::template from_shared<T>(scores_.value, q.at(0, d), k.at(0, d), d > 0);
+      Product::template from_shared<T>(scores.value, q.at(0, d), k.at(0, d), d > 0);
     }
     ptx::commit_products();
   }
 
-  WARPMAX_DEVICE void multiply_values(uint32_t step, bool adds) {
+  WARPMAX_DEVICE void multiply_values() {
     using Product = ptx::Product<Traits::kValueSize>;
-    const ptx::SharedMatrix v(ptx::shared_address(shared_.values[Shared::stage(step)]),
+    const ptx::SharedMatrix v(ptx::shared_address(shared_.values[Shared::stage(step_)]),
                               Traits::kKeys);
+    shared_.values_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
     ptx::pin(out_.value);
     ptx::pin(weights_);
     ptx::begin_products();
     WARPMAX_UNROLL
     for (int key = 0; key < Traits::kKeys; key += 16) {
       Product::template from_registers<T>(out_.value, weights_ + key / 4, v.at(key, 0),
-                                          adds || key > 0);
+                                          out_has_sums_ || key > 0);
     }
     ptx::commit_products();
   }
 
-  template <int kStillRunning, class Result>
-  static WARPMAX_DEVICE void await_product(Result& result) {
-    ptx::await_products<kStillRunning>();
-    ptx::pin(result.value);
+  WARPMAX_DEVICE void await_values(bool ends_item, const RowFactors<float>& final) {
+    await_product<0>(out_);
+    release(shared_.values_free);
+    if (ends_item) store(items_ - 2, final);
   }
 
-  WARPMAX_DEVICE void store(uint32_t item, const FinalFactors<float>& final) {
+  WARPMAX_DEVICE RowFactors<float> finish(uint32_t item) const {
+    return finish_rows(args_, shared_.work(item), first_row(), softmax_);
+  }
+
+  WARPMAX_DEVICE void store(uint32_t item, const RowFactors<float>& final) {
     store_rows<T>(args_, shared_.work(item), first_row(), out_, final);
   }
 
@@ -142,7 +176,11 @@ class Consumer {
   int bias_rows_;
   Shared& shared_;
   int warp_;
-  Fragment<float, Traits::kKeys> scores_{};
+  uint32_t step_ = 0;
+  uint32_t items_ = 0;  // begun so far
+  KeyTile tile_{};
+  bool out_has_sums_ = false;
+  OnlineSoftmax<T> softmax_;
   uint32_t weights_[Traits::kKeys / 4] = {};
   Fragment<float, Traits::kValueSize> out_{};
 };

@@ -5,17 +5,13 @@
 #pragma once
 
 #include "warpmax/attention/key_tiles.cuh"
-#include "warpmax/ptx/tma.cuh"
-#include "warpmax/ptx/wgmma.cuh"
+#include "warpmax/attention/sm90/panels.cuh"
 
 namespace warpmax::attention::sm90 {
 
 // Flags of a step, beside those of its KeyTile.
 inline constexpr uint32_t kStartsItem = 4;
 inline constexpr uint32_t kEndsStream = 8;  // it brings only values
-
-inline constexpr int kPanelColumns = ptx::SharedMatrix::kPanelColumns;
-inline constexpr int kRowBytes = ptx::SharedMatrix::kRowBytes;
 
 template <class Traits>
 struct Pipeline {
@@ -33,9 +29,13 @@ struct Pipeline {
   static constexpr int kValueBytes = kValuePanels * Traits::kKeys * kRowBytes;
   static constexpr int kBiasBytes = kBiasPanels * Traits::kRows * kRowBytes;
 
+  static constexpr int kStages = !Traits::kGeneral && Traits::kHeadSize <= 64 ? 4 : 2;
+  // A narrow product with the values is over too soon to hide the softmax. Waiting for it first
+  // lets the weights be packed between the exponentials.
+  static constexpr bool kAwaitsValuesEarly = Traits::kValueSize <= 64;
+
   // A second tile of queries hides an item's first load. A staged bias takes its place where there
   // is no room for both.
-  static constexpr int kStages = 2;
   static constexpr int kRoom = 224 * 1024 - kStages * (kKeyBytes + kValueBytes) - kQueryBytes;
   static constexpr bool kStagesBias = Traits::kGeneral && kStages * kBiasBytes <= kRoom;
   static constexpr int kBiasRoom = kStagesBias ? kStages * kBiasBytes : 0;
@@ -48,7 +48,7 @@ struct Pipeline {
 
   // A consumer reads an item's Work until the next item's first step is over, and the producer is
   // at most kStages steps ahead of that.
-  static constexpr int kItemSlots = 4;
+  static constexpr int kItemSlots = 2 * kStages;
   static_assert(kItemSlots >= kStages + 2);
 
   alignas(1024) char keys[kStages][kKeyBytes];
@@ -64,12 +64,12 @@ struct Pipeline {
   static WARPMAX_DEVICE uint32_t stage(uint32_t step) { return step % kStages; }
   static WARPMAX_DEVICE uint32_t parity(uint32_t step) { return step / kStages % 2; }
 
-  static WARPMAX_DEVICE bool doubles_queries(bool stages_bias) {
-    return kStagesBias && stages_bias ? kDoublesQueriesWithBias : kDoublesQueries;
+  static WARPMAX_DEVICE int query_slots(bool stages_bias) {
+    return (kStagesBias && stages_bias ? kDoublesQueriesWithBias : kDoublesQueries) ? 2 : 1;
   }
 
   WARPMAX_DEVICE char* queries(uint32_t item, bool stages_bias) {
-    return queries_and_bias + (doubles_queries(stages_bias) ? item % 2 * kQueryBytes : 0);
+    return queries_and_bias + (item & (query_slots(stages_bias) - 1)) * kQueryBytes;
   }
 
   WARPMAX_DEVICE char* bias(uint32_t step) {
@@ -86,7 +86,7 @@ struct Pipeline {
       keys_free[s].init(kConsumerWarps);
       values_free[s].init(kConsumerWarps);
     }
-    ptx::publish_barriers();
+    ptx::publish_shared();
   }
 };
 

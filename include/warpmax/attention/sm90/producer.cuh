@@ -38,7 +38,7 @@ class Producer {
     KeyTiles<Traits::kKeys, Traits::kGeneral> tiles(args_, found);
     KeyTile tile;
     // An item with nothing visible still needs a step to write its rows: one past the last key.
-    if (!tiles.next(args_, tile)) {
+    if (!tiles.next(args_, found, tile)) {
       tile = {(found.keys.length / Traits::kKeys + 1) * Traits::kKeys, KeyTile::kCutByBand};
     }
     tile.flags |= kStartsItem;
@@ -49,21 +49,21 @@ class Producer {
     __syncwarp();  // the other lanes read it from there, which frees their registers
 
     load_keys(work, tile);
-    const bool doubled = Shared::doubles_queries(maps_.bias_rows != 0);
-    if (doubled) {
+    const int query_slots = Shared::query_slots(maps_.bias_rows != 0);
+    if (query_slots == Shared::kStages) {
       load_queries(work);
     } else {
       prefetch_queries(work);
     }
     load_values();
-    if (!doubled) {
-      await_free(shared_.keys_free, step_ - 1);  // the last use of the queries before these
+    if (query_slots < Shared::kStages) {
+      await_free(shared_.keys_free, step_ - query_slots);  // the slot's last use, or later
       load_queries(work);
     }
     finish_step(work, tile);
     ++item_;
 
-    while (tiles.next(args_, tile)) {
+    while (tiles.next(args_, work, tile)) {
       await_free(shared_.keys_free, step_ - Shared::kStages);
       load_keys(work, tile);
       load_values();
@@ -87,21 +87,18 @@ class Producer {
       shared_.tiles[stage] = tile;
       shared_.keys_loaded[stage].arrive_expecting(rows * kRowBytes);
     }
-    load_panels<Shared::kHeadPanels, Traits::kKeys>(shared_.keys_loaded[stage], shared_.keys[stage],
-                                                    maps_.k, key_address(work, tile));
+    load_panels<Shared::kHeadPanels, Traits::kKeys>(
+        args_, shared_.keys_loaded[stage], shared_.keys[stage], maps_.k, key_address(work, tile));
     if (bias_rows == 0) return;
-    const int64_t* strides = args_.bias.strides.along;
-    const TokenAddress address{strides[kHead] != 0 ? work.head : 0,
-                               strides[kQuery] != 0 ? work.first_query : 0,
-                               strides[kBatch] != 0 ? work.batch : 0};
-    load_panels<Shared::kBiasPanels, Traits::kRows>(shared_.keys_loaded[stage], shared_.bias(step_),
-                                                    maps_.bias, address, tile.key);
+    load_panels<Shared::kBiasPanels, Traits::kRows>(args_, shared_.keys_loaded[stage],
+                                                    shared_.bias(step_), maps_.bias,
+                                                    TokenAddress::of_bias(args_, work), tile.key);
   }
 
   WARPMAX_DEVICE void load_queries(const Work& work) {
-    load_panels<Shared::kHeadPanels, Traits::kRows>(shared_.keys_loaded[Shared::stage(step_)],
-                                                    shared_.queries(item_, maps_.bias_rows != 0),
-                                                    maps_.q, query_address(work));
+    load_panels<Shared::kHeadPanels, Traits::kRows>(
+        args_, shared_.keys_loaded[Shared::stage(step_)],
+        shared_.queries(item_, maps_.bias_rows != 0), maps_.q, query_address(work));
   }
 
   WARPMAX_DEVICE void prefetch_queries(const Work& work) const {
@@ -109,7 +106,8 @@ class Producer {
     if (!ptx::elected()) return;
     WARPMAX_UNROLL
     for (int panel = 0; panel < Shared::kHeadPanels; ++panel) {
-      ptx::prefetch_tile(maps_.q, {panel * kPanelColumns, at.head, at.token, at.outer, fifth()});
+      ptx::prefetch_tile(maps_.q, {panel * kPanelColumns, at.head, at.token, at.outer,
+                                   TokenAddress::fifth(args_)});
     }
   }
 
@@ -119,24 +117,13 @@ class Producer {
     await_free(shared_.values_free, step_ - Shared::kStages);
     if (ptx::elected()) loaded.arrive_expecting(item_ == 0 ? 0 : Shared::kValueBytes);
     if (item_ == 0) return;
-    load_panels<Shared::kValuePanels, Traits::kKeys>(loaded, shared_.values[Shared::stage(step_)],
-                                                     maps_.v, pending_values_);
+    load_panels<Shared::kValuePanels, Traits::kKeys>(
+        args_, loaded, shared_.values[Shared::stage(step_)], maps_.v, pending_values_);
   }
 
   WARPMAX_DEVICE void finish_step(const Work& work, KeyTile tile) {
     pending_values_ = key_address(work, tile);
     ++step_;
-  }
-
-  template <int kPanels, int kPanelRows>
-  WARPMAX_DEVICE void load_panels(ptx::SharedBarrier& loaded, char* target, const CUtensorMap& map,
-                                  TokenAddress at, int column = 0) const {
-    if (!ptx::elected()) return;
-    WARPMAX_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      loaded.load_tile(target + panel * kPanelRows * kRowBytes, map,
-                       {column + panel * kPanelColumns, at.head, at.token, at.outer, fifth()});
-    }
   }
 
   WARPMAX_DEVICE TokenAddress query_address(const Work& work) const {
@@ -146,8 +133,6 @@ class Producer {
   WARPMAX_DEVICE TokenAddress key_address(const Work& work, KeyTile tile) const {
     return TokenAddress::of(args_, work.batch, work.key_head, work.keys, tile.key);
   }
-
-  WARPMAX_DEVICE int32_t fifth() const { return args_.ragged() ? kRaggedSpan : 0; }
 
   const KernelArgs& args_;
   const TensorMaps& maps_;

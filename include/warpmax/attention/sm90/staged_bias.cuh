@@ -1,16 +1,15 @@
 // A tile of the bias that TMA has put in shared memory.
 #pragma once
 
-#include "warpmax/attention/sm90/pipeline.cuh"
+#include "warpmax/attention/sm90/panels.cuh"
 #include "warpmax/attention/tile_rules.cuh"
 #include "warpmax/ptx/mma.cuh"
 
 namespace warpmax::attention::sm90 {
 
-template <class Traits>
+// Its panels have kPanelRows. kMayBe is false in kernels with no room for it.
+template <class T, int kPanelRows, bool kMayBe>
 struct StagedBias {
-  using T = typename Traits::T;
-
   const char* tile;
   int rows;  // see TensorMaps::bias_rows
   int first_row;
@@ -18,7 +17,7 @@ struct StagedBias {
   // False if the bias is not staged.
   template <int kKeys>
   WARPMAX_DEVICE bool read(int run, BiasRun<float, kKeys>& bias) const {
-    if (!Pipeline<Traits>::kStagesBias || rows == 0) return false;
+    if (!kMayBe || rows == 0) return false;
     const int lane = fresh_lane_index();
     const int row = rows == 1 ? 0 : first_row + lane % 16;
     const int swizzled_chunk = lane / 16 ^ row % 8;
@@ -29,7 +28,7 @@ struct StagedBias {
     for (int part = 0; part < kKeys / 16; ++part) {
       const int key = run * kKeys + part * 16;
       ptx::load_matrices(
-          (address ^ key % kPanelColumns * 2) + key / kPanelColumns * Traits::kRows * kRowBytes,
+          (address ^ key % kPanelColumns * 2) + key / kPanelColumns * kPanelRows * kRowBytes,
           pairs + 4 * part);
     }
     bias.finite = ptx::all_finite<T>(pairs);

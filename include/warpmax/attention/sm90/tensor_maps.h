@@ -26,6 +26,16 @@ struct TokenAddress {
     if (!params.ragged()) return {head, token, batch};
     return {head, kRaggedSpan - sequence.length + token, sequence.start + sequence.length};
   }
+
+  static WARPMAX_INLINE TokenAddress of_bias(const Params& params, const Work& work) {
+    const int64_t* strides = params.bias.strides.along;
+    return {strides[kHead] != 0 ? work.head : 0, strides[kQuery] != 0 ? work.first_query : 0,
+            strides[kBatch] != 0 ? work.batch : 0};
+  }
+
+  static WARPMAX_INLINE int32_t fifth(const Params& params) {
+    return params.ragged() ? kRaggedSpan : 0;
+  }
 };
 
 struct TensorMaps {
@@ -38,5 +48,9 @@ struct TensorMaps {
 
 cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_room_for_bias,
                              TensorMaps& maps);
+
+// After make_tensor_maps().
+cudaError_t make_grad_out_map(const Params& params, const View& grad_out, int rows,
+                              CUtensorMap& map);
 
 }  // namespace warpmax::attention::sm90

@@ -1,0 +1,123 @@
+// One item of the forward pass on the CPU.
+#pragma once
+
+#include "attention_tile.h"
+#include "warpmax/attention/row_result.h"
+
+namespace warpmax::attention::cpu_backend {
+inline namespace CPU_CAPABILITY {
+
+// The exponential of PyTorch's own attention, which alone would lose NaN.
+template <class Acc>
+WARPMAX_INLINE Vectorized<Acc> quick_exp(Vectorized<Acc> x) {
+  return x.exp_u20() | x.isnan();
+}
+
+template <class T>
+class Forward {
+  using Acc = Accumulator<T>;
+  using V = Vectorized<Acc>;
+  static constexpr at::ScalarType kType = c10::CppTypeToScalarType<Acc>::value;
+
+ public:
+  explicit Forward(const KernelArgs& args)
+      : args_(args),
+        tile_(args),
+        v_(kType, most_keys(args) * args.value_size),
+        part_(kType, most_rows(args) * args.value_size),
+        out_(kType, most_rows(args) * args.value_size) {}
+
+  void run(const Work& work) {
+    tile_.start(work);
+    totals_.assign(tile_.rows(), {});
+    out_.reshape(tile_.rows(), args_.value_size);
+    std::fill_n(out_.row<Acc>(0), tile_.rows() * args_.value_size, Acc(0));
+
+    tile_.for_each_tile([&] {
+      for (int row = 0; row < tile_.rows(); ++row) add_weights(row);
+      tile_.drop(tile_.matrix());
+      const KeyRange<int> keys = tile_.keys();
+      fill<T>(v_, keys.end - keys.begin, args_.value_size,
+              [&](int row) { return args_.v.row(work.key_token(keys.begin + row)); });
+      // Summed apart from the other tiles, which keeps the rounding error small.
+      part_.set_product(tile_.matrix(), v_);
+      part_.add_to(out_.row<Acc>(0));
+    });
+
+    for (int row = 0; row < tile_.rows(); ++row) write_row(work, row);
+    if (args_.probs) write_probs();
+  }
+
+ private:
+  // Turns a row's products into weights, and rescales its sums so far if its maximum grew.
+  void add_weights(int row) {
+    WeightSum<Acc>& total = totals_[row];
+    const Acc max = tile_.apply_rules(row, total.max);
+    const KeyRange<int> columns = tile_.visible(row);
+    Acc* scores = tile_.row(row) + columns.begin;
+    V sums(0);
+    for_each_vector<Acc>(columns.end - columns.begin, [&](int64_t at, auto count) {
+      const V score = fill_from(count, V::loadu(scores + at, count), hidden_score<Acc>());
+      const V weight = quick_exp(score - V(max));
+      sums += weight;
+      store(scores + at, count, weight);
+    });
+    if (max != total.max && total.sum != 0) {
+      const Acc factor = weight_of(total.max, max);
+      total.sum *= factor;
+      Acc* out = out_.row<Acc>(row);
+      for (int d = 0; d < args_.value_size; ++d) out[d] *= factor;
+    }
+    total = {max, total.sum + lane_sum(sums)};
+  }
+
+  void write_row(const Work& work, int row) const {
+    const RowIndex<int> token = work.token(tile_.index(row));
+    const RowResult<Acc> result = finish_row(args_, token.head, totals_[row]);
+    result.write_lse(args_, token);
+    const Acc* sums = out_.row<Acc>(row);
+    T* out = args_.out.row<T>(token);
+    for_each_vector<Acc>(args_.value_size, [&](int64_t at, auto count) {
+      store(out + at, count, weighted(V(result.factor), V::loadu(sums + at, count)));
+    });
+  }
+
+  void write_probs() {
+    for (int row = 0; row < tile_.rows(); ++row) {
+      std::fill_n(args_.probs.row<T>(tile_.index(row)), args_.size[kKey], T(0));
+    }
+    tile_.for_each_tile([&] {
+      for (int row = 0; row < tile_.rows(); ++row) set_probabilities(row);
+      tile_.drop(tile_.matrix());
+      const KeyRange<int> keys = tile_.keys();
+      for (int row = 0; row < tile_.rows(); ++row) {
+        T* probs = args_.probs.row<T>(tile_.index(row)) + keys.begin;
+        for_each_vector<Acc>(keys.end - keys.begin, [&](int64_t at, auto count) {
+          store(probs + at, count, V::loadu(tile_.row(row) + at, count));
+        });
+      }
+    });
+  }
+
+  void set_probabilities(int row) {
+    const WeightSum<Acc> total = totals_[row];
+    const RowStats<V> stats{V(total.max),
+                            V(finish_row(args_, tile_.index(row).head, total).factor)};
+    tile_.apply_rules(row, total.max);
+    const KeyRange<int> columns = tile_.visible(row);
+    Acc* scores = tile_.row(row) + columns.begin;
+    for_each_vector<Acc>(columns.end - columns.begin, [&](int64_t at, auto count) {
+      store(scores + at, count, probability_of(V::loadu(scores + at, count), stats));
+    });
+  }
+
+  const KernelArgs& args_;
+  ScoreTile<T> tile_;
+  Matrix v_;
+  Matrix part_;
+  Matrix out_;
+  std::vector<WeightSum<Acc>> totals_;
+};
+
+}  // namespace CPU_CAPABILITY
+}  // namespace warpmax::attention::cpu_backend

@@ -1,0 +1,82 @@
+// The backward pass's launch plan.
+#pragma once
+
+#include "warpmax/attention/backward/gradients.h"
+#include "warpmax/attention/plan.h"
+
+namespace warpmax::attention {
+
+// A query tile's sums are shared among this many warps at most.
+inline constexpr int kTurnsPerTile = 8;
+
+// `order` is that of the query tiles, and `head_shape` counts kBackwardShapes.
+struct BackwardPlan : Plan {
+  TileOrder::Sizes key_order;
+
+  // Byte counts of what follows `workspace`, in this order.
+  int64_t row_terms = 0;   // RowTerms per row of every query tile
+  int64_t query_sums = 0;  // the gradient of q, in fp32
+  int64_t turns = 0;       // which key tile added to those last
+
+  constexpr int64_t workspace_bytes() const {
+    return workspace.bytes() + row_terms + query_sums + turns;
+  }
+};
+
+constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& plan) {
+  TileOrder::Sizes order = plan.order;
+  order.heads = params.key_heads;
+  if (params.ragged()) {
+    order.tiles = params.packed_keys.tokens / plan.tile.keys + params.size[kBatch];
+    order.section_planes = order.heads;
+    return order;
+  }
+  order.tiles = ceil_div(params.size[kKey], plan.tile.keys);
+  // A plane's queries, their output's gradient and their fp32 sums are used by all its blocks.
+  const int64_t plane_bytes = params.size[kHead] / params.key_heads *
+                              larger<int64_t>(params.size[kQuery], 1) *
+                              (6 * params.head_size + 2 * params.value_size);
+  const int64_t fitting = larger<int64_t>(kSectionBytes / plane_bytes, 1);
+  const bool uneven = params.window.bounded() || params.hide;
+  order.section_planes = order.batch_fastest ? smaller(fitting, order.batches)
+                         : uneven            ? fitting
+                                             : 1;
+  return order;
+}
+
+constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan) {
+  plan.tile = backward_tile(plan.kernel, plan.head_shape);
+  plan.order = choose_order(params, plan);
+  plan.key_order = choose_key_order(params, plan);
+  plan.blocks = plan.key_order.items();
+  const bool wide = params.type == DType::kFloat64;
+  plan.row_terms = aligned(plan.order.items() * plan.tile.rows *
+                           (wide ? sizeof(RowTerms<double>) : sizeof(RowTerms<float>)));
+}
+
+// Its workspace is never larger than make_backward_plan()'s.
+constexpr BackwardPlan make_simple_backward_plan(const Params& params) {
+  BackwardPlan plan;
+  plan_backward_tiles(params, plan);
+  return plan;
+}
+
+constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients& grad,
+                                          const Device& device) {
+  if (!has_scores(params)) return {};
+  if (size_of(params.type) > 2) return make_simple_backward_plan(params);
+  BackwardPlan plan;
+  plan.kernel = device.half_kernel;
+  plan.variant = choose_variant(params);
+  while (kBackwardShapes[plan.head_shape].size < larger(params.head_size, params.value_size))
+    ++plan.head_shape;
+  plan_backward_tiles(params, plan);
+  plan_mask_summary(params, plan);
+  plan.query_sums =
+      plan.order.items() * plan.tile.rows * kBackwardShapes[plan.head_shape].size * sizeof(float);
+  if (grad.deterministic)
+    plan.turns = aligned((plan.order.items() * kTurnsPerTile + 1) * sizeof(int));
+  return plan;
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,73 @@
+// What comes before and after the main kernel, row by row. A block has a query tile, and a warp 16
+// of its rows.
+#pragma once
+
+#include "warpmax/attention/backward/results.cuh"
+
+namespace warpmax::attention {
+
+inline constexpr int kMaxRowThreads = 128;
+
+WARPMAX_DEVICE void check_offsets(const BackwardArgs& args) {
+  const auto falls = [](const Packing& packing, int64_t batch) {
+    return packing.start(batch + 1) < packing.start(batch);
+  };
+  for (int64_t batch = threadIdx.x; batch < args.size[kBatch]; batch += blockDim.x) {
+    if (falls(args.packed_queries, batch) || falls(args.packed_keys, batch))
+      args.offsets_fall() = 1;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxRowThreads)
+    row_terms_kernel(const __grid_constant__ BackwardArgs args) {
+  using Acc = Accumulator<T>;
+  constexpr int kAtOnce = sizeof(T) == 2 ? 8 : 1;
+  struct alignas(kAtOnce * sizeof(T)) Run {
+    T feature[kAtOnce];
+  };
+  if (blockIdx.x == 0 && args.ragged() && args.turns != nullptr) check_offsets(args);
+  Work work;
+  if (!find_work(args, blockIdx.x, work)) return;
+  const int lane = lane_index();
+
+  WARPMAX_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const int number = threadIdx.x / kLanes * kWarpRows + lane_row(lane, r);
+    const TileRow row = work.row(args, number);
+    const RowIndex<int> token = work.token(row.index);
+    Acc dot = 0;
+#pragma unroll 4
+    for (int run = lane % 4; run * kAtOnce < args.value_size; run += 4) {
+      const Run out = args.out.row<Run>(token)[run];
+      const Run grad = args.grad.out.row<Run>(token)[run];
+      WARPMAX_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        dot += static_cast<Acc>(out.feature[i]) * static_cast<Acc>(grad.feature[i]);
+    }
+    dot = quad_sum(dot);
+    if (lane % 4 != 0) continue;
+    args.terms_of<Acc>(args.slot(work))[number] =
+        row.exists ? make_row_terms(args, args.grad, token, dot) : RowTerms<Acc>{};
+  }
+}
+
+// `size` is the main kernel's head size.
+template <class T>
+__global__ void __launch_bounds__(kMaxRowThreads)
+    round_query_sums_kernel(const __grid_constant__ BackwardArgs args, const int size) {
+  constexpr int kColumns = 64;
+  Work work;
+  if (!find_work(args, blockIdx.x, work)) return;
+  const int first_row = threadIdx.x / kLanes * kWarpRows;
+  const TileRow row = work.row(args, first_row + stored_row());
+  const float scale = args.scale.as<float>();
+  for (int column = 0; column < args.head_size; column += kColumns) {
+    store_fragment(args.grad.q.row<T>(work.token(row.index)) + column,
+                   row.exists ? args.head_size - column : 0,
+                   QuerySums(args, args.slot(work), size, first_row, column).read<kColumns>(),
+                   {{scale, scale}});
+  }
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,82 @@
+// One item of the backward pass: a tile of one key head's keys, against the queries that see them.
+#pragma once
+
+#include "warpmax/attention/backward/plan.h"
+#include "warpmax/attention/work.h"
+
+namespace warpmax::attention {
+
+struct BackwardArgs : KernelArgs {
+  Gradients grad;
+  TileOrder key_order;
+  uint32_t plane_query_tiles = 0;
+  uint32_t plane_key_tiles = 0;
+  bool adds_bias_gradient = false;  // else a kernel of its own does, in a fixed order
+
+  char* row_terms = nullptr;
+  float* query_sums = nullptr;
+  int* turns = nullptr;  // null: the sums are added in any order
+
+  // Set if a ragged batch's offsets fall somewhere. Its sequences then overlap, and a tile could
+  // wait forever for its turn.
+  WARPMAX_INLINE int& offsets_fall() const { return turns[int64_t{order.items()} * kTurnsPerTile]; }
+
+  // Where a query tile is in the three above.
+  WARPMAX_INLINE uint32_t slot(const Work& work) const {
+    if (!ragged())
+      return (work.batch * static_cast<uint32_t>(size[kHead]) + work.head) * plane_query_tiles +
+             work.tile;
+    const uint32_t tile = tile_queries.quotient(work.queries.start) + work.batch + work.tile;
+    return work.head * plane_query_tiles + tile;
+  }
+
+  template <class Acc>
+  WARPMAX_INLINE RowTerms<Acc>* terms_of(uint32_t slot) const {
+    return reinterpret_cast<RowTerms<Acc>*>(row_terms) + int64_t{slot} * tile_queries.value();
+  }
+};
+
+inline BackwardArgs make_backward_args(const Params& params, const Gradients& grad,
+                                       const BackwardPlan& plan, char* workspace) {
+  BackwardArgs args{make_kernel_args(params, plan, workspace), grad, TileOrder(plan.key_order)};
+  args.plane_query_tiles = plan.order.tiles;
+  args.plane_key_tiles = plan.key_order.tiles;
+  args.adds_bias_gradient = grad.bias && !grad.deterministic && plan.kernel != Kernel::kSimple;
+  args.row_terms = workspace + plan.workspace.bytes();
+  args.query_sums = reinterpret_cast<float*>(args.row_terms + plan.row_terms);
+  if (plan.turns != 0)
+    args.turns = reinterpret_cast<int*>(args.row_terms + plan.row_terms + plan.query_sums);
+  return args;
+}
+
+struct KeyWork {
+  Work work;  // the sequence and the key head
+  int key;    // the first
+  KeyRange<int> query_tiles;
+
+  // The tiles of `rows` queries that the band shows some of `keys` keys from `first` on.
+  WARPMAX_INLINE KeyRange<int> seeing(int first, int keys, int rows) const {
+    const int last = smaller(first + keys, work.keys.length) - 1;
+    const int begin = larger(first - static_cast<int>(work.band.end) + 1, 0);
+    const int end = smaller(last - static_cast<int>(work.band.begin) + 1, work.queries.length);
+    return begin < end ? KeyRange<int>{begin / rows, (end - 1) / rows + 1} : KeyRange<int>{};
+  }
+};
+
+// A sequence's key tiles come in rising order. Under a causal mask that is the longest first, and a
+// tile that waits for its turn only ever waits for an earlier block.
+WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWork& found) {
+  TileIndex index = args.key_order[item];
+  index.tile = args.plane_key_tiles - 1 - index.tile;
+  if (args.ragged()) find_sequence(args.packed_keys, args.tile_keys, args.size[kBatch], index);
+  found.work = {};
+  start_sequence(args, index.batch, found.work);
+  const int keys = args.tile_keys.value();
+  if (int64_t{index.tile} * keys >= found.work.keys.length) return false;
+  found.work.key_head = index.head;
+  found.key = index.tile * keys;
+  found.query_tiles = found.seeing(found.key, keys, args.tile_queries.value());
+  return true;
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,54 @@
+// Additions to global memory that return nothing, and the flags that put them in order.
+#pragma once
+
+#include <cstdint>
+
+#include "warpmax/core/portability.h"
+
+namespace warpmax::ptx {
+
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kAddsVectors = true;
+#else
+inline constexpr bool kAddsVectors = false;
+#endif
+
+WARPMAX_DEVICE void add_to(float* target, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
+}
+
+// `target` is aligned to the whole vector.
+WARPMAX_DEVICE void add_to(float* target, float a, float b) {
+  if constexpr (kAddsVectors) {
+    asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(a), "f"(b)
+                 : "memory");
+  } else {
+    add_to(target, a);
+    add_to(target + 1, b);
+  }
+}
+
+WARPMAX_DEVICE void add_to(float* target, float a, float b, float c, float d) {
+  if constexpr (kAddsVectors) {
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(a),
+                 "f"(b), "f"(c), "f"(d)
+                 : "memory");
+  } else {
+    add_to(target, a, b);
+    add_to(target + 2, c, d);
+  }
+}
+
+WARPMAX_DEVICE void await_value(const int* flag, int value) {
+  asm volatile(
+      "{.reg .pred other; .reg .b32 seen; again: ld.acquire.gpu.global.b32 seen, [%0];"
+      "setp.ne.b32 other, seen, %1; @other bra again;}" ::"l"(flag),
+      "r"(value)
+      : "memory");
+}
+
+WARPMAX_DEVICE void publish_value(int* flag, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+}  // namespace warpmax::ptx

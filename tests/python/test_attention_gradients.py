@@ -1,0 +1,318 @@
+"""Attention's gradients against float64, with the sums added in any order and in a fixed one."""
+
+import math
+
+import pytest
+import torch
+from accuracy import ALL_TYPES, HALF_TYPES, SEED, randn, random_mask, ulp, widened, working_cost
+from attention_accuracy import dropout_factor, make_qkv
+from attention_cases import OPTIONS, every_option, option_mixes
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import warpmax
+from warpmax import _reference
+
+every_type = pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _order_is_ours_to_choose(_seeded_and_poisoned):
+    torch.use_deterministic_algorithms(False)
+
+
+def gradients(function, grads, **arguments):
+    names = [name for name in ("q", "k", "v", "bias", "sink") if arguments.get(name) is not None]
+    leaves = {name: arguments[name].detach().requires_grad_() for name in names}
+    results = function(**{**arguments, **leaves})[: len(grads)]
+    grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=True)]
+    return dict(zip(names, torch.autograd.grad(results, list(leaves.values()), grads), strict=True))
+
+
+def flipped_reference(q, k, v, **options):
+    """Summed in another order than the reference, or in float64 it would seem to have no error."""
+    out, lse, _ = _reference.attention(q.flip(3), k.flip(3), v.flip(3), **options)
+    return out.flip(3), lse
+
+
+def assert_gradients(all_got, grads, q, k, v, factor=None, **options):
+    inputs = {"q": q, "k": k, "v": v, **options}
+    wide = widened(inputs)
+    want = gradients(_reference.attention, grads, dropout_factor=factor, **wide)
+    plain = gradients(flipped_reference, grads, dropout_factor=factor, **inputs)
+    p = _reference.attention(dropout_factor=factor, **wide)[2]
+
+    allowed = dict.fromkeys(want, 0)
+    if p.numel():
+        # Each gradient is a sum of the terms p * grad_p and p * sum(p * grad_p), times an input.
+        term = (p * _reference.products(grads[0].double(), wide["v"]).abs()).sum(-1).max()
+        if len(grads) > 1:
+            term = term + grads[1].abs().max()
+        scale = options.get("scale", q.shape[-1] ** -0.5)
+        summands = {
+            "q": term * abs(scale) * k.abs().max(),
+            "k": term * abs(scale) * q.abs().max(),
+            "v": p.max() * grads[0].abs().max(),
+        }
+        rules = {name: value for name, value in wide.items() if name not in summands}
+        cost = working_cost(
+            _reference.products(wide["q"], wide["k"]), {**rules, "scale": scale}
+        ).max()
+        if q.dtype == torch.float64:
+            cost = cost * 2.0**-29 + 1e-14
+        for name in want:
+            summand = summands.get(name, term)
+            coarser = max(q.dtype, inputs[name].dtype, key=lambda t: torch.finfo(t).eps)
+            allowed[name] = ulp(summand, coarser) + cost * summand.maximum(want[name].abs().max())
+
+    for got in all_got:
+        for name, exact in want.items():
+            assert got[name].dtype == inputs[name].dtype
+            assert got[name].shape == exact.shape
+            if exact.numel():
+                bound = (
+                    3 * (plain[name].double() - exact).nan_to_num(0, 0, 0).abs().max()
+                    + allowed[name]
+                )
+                error = (got[name].double() - exact).abs().max()
+                assert error <= bound, (
+                    f"the gradient of {name} is off by {error:.3g}, over {bound:.3g}"
+                )
+        unseen = (p == 0).all(2).unflatten(1, (k.shape[2], -1)).all(2).transpose(1, 2)
+        assert not got["v"][unseen].any()
+        assert factor is not None or not got["k"][unseen].any()
+
+
+def check_gradients(q, k, v, *, dropout_p=0.0, through_lse=False, **options):
+    """Returns the gradients of the deterministic run."""
+    batch, queries, heads, _ = q.shape
+    factor = dropout_factor((batch, heads, queries, k.shape[1]), dropout_p, q.device)
+    grads = [make_qkv(q.device, q.dtype, batch, queries, 1, heads, size=v.shape[3])[0]]
+    if through_lse:
+        grads.append(randn(batch, heads, queries, device=q.device, dtype=q.dtype, spread=1))
+
+    def ours(**arguments):
+        torch.manual_seed(SEED)
+        return warpmax.attention(**arguments, dropout_p=dropout_p, return_lse=True)
+
+    modes = (False, True) if q.is_cuda else (True,)
+    got = [gradients(ours, grads, q=q, k=k, v=v, deterministic=mode, **options) for mode in modes]
+    assert_gradients(got, grads, q, k, v, factor, **options)
+    return got[-1]
+
+
+@every_type
+@pytest.mark.parametrize(
+    ("size", "value_size"),
+    [(64, 64), (128, 128), (256, 256), (80, 80), (192, 128), (13, 50), (1, 1)],
+)
+def test_head_sizes(backend, dtype, size, value_size):
+    qkv = make_qkv(backend, dtype, 2, 150, 272, 4, 2, size, value_size)
+    check_gradients(*qkv)
+    check_gradients(*qkv, causal=True)
+    check_gradients(*qkv, through_lse=True, **every_option(backend, dtype, 2, 4, 150, 272))
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("length", [1, 31, 33, 63, 64, 65, 127, 128, 129, 257])
+def test_lengths_around_tile_edges(backend, size, length):
+    for queries, keys in ((length, 100), (100, length)):
+        qkv = make_qkv(backend, torch.bfloat16, 1, queries, keys, size=size)
+        check_gradients(*qkv, causal=True)
+        check_gradients(*qkv, hide=random_mask(queries, keys, device=backend))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option(backend, dtype, name):
+    qkv = make_qkv(backend, dtype, 2, 300, 272, heads=3)
+    check_gradients(*qkv, **OPTIONS[name](device=backend, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("pattern", range(16))
+def test_every_broadcast_of_the_bias(backend, dtype, pattern):
+    shape = [full if pattern >> axis & 1 else 1 for axis, full in enumerate((2, 4, 70, 136))]
+    qkv = make_qkv(backend, dtype, 2, 70, 136, 4, 2, size=128)
+    bias, sink = randn(*shape, device=backend, dtype=dtype), randn(4, device=backend)
+    check_gradients(*qkv, bias=bias, sink=sink, through_lse=True)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_masks_that_hide_whole_tiles(backend, size):
+    qkv = make_qkv(backend, torch.bfloat16, 1 if backend == "cpu" else 8, 900, 900, 4, 2, size)
+    documents = torch.arange(900, device=backend) // 290
+    hide = (documents[:, None] % 2 != documents % 2) | (documents[:, None] == 1)
+    check_gradients(*qkv, hide=hide, window=(700, 30))
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_random_cases(backend, data):
+    qkv, options = option_mixes(data.draw, backend)
+    check_gradients(*qkv, through_lse=data.draw(st.booleans()), **options)
+
+
+@every_type
+def test_a_row_under_the_lowest_bias_keeps_its_sum(backend, dtype):
+    q, k, v = make_qkv(backend, dtype, 1, 70, 136)
+    bias = torch.full((70, 136), torch.finfo(torch.float32).min, device=backend)
+    grads = [randn(*q.shape, device=backend, dtype=dtype)]
+    got = gradients(lambda **a: [warpmax.attention(**a, bias=bias)], grads, q=q, k=k, v=v)["v"]
+    want = grads[0].double().sum(1, keepdim=True).expand(v.shape) / 136
+    working = torch.promote_types(dtype, torch.float32)
+    rounding = torch.finfo(dtype).eps + math.log(136) * torch.finfo(working).eps  # of the log, too
+    assert (got - want).norm() <= rounding * want.norm()
+
+
+@every_type
+@pytest.mark.parametrize("shape", [(0, 5, 7), (2, 0, 7), (2, 5, 0)])
+def test_empty_tensors(backend, dtype, shape):
+    check_gradients(*make_qkv(backend, dtype, *shape), bias=randn(*shape[1:], device=backend))
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_the_incoming_gradient_may_have_any_layout_and_is_kept(backend, dtype):
+    q, k, v = make_qkv(backend, dtype, 2, 70, 70)
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    full = randn(2, 70, 2, 64, device=backend, dtype=dtype)
+    for grad in (
+        full[:1].expand_as(q),
+        full[:, :1].expand_as(q),
+        full[0, 0, 0, 0].expand_as(q),
+        full.mT.contiguous().mT,
+    ):
+        before = grad.clone()
+        got = gradients(lambda **a: [warpmax.attention(**a)], [grad], q=q, k=k, v=v)
+        assert_gradients([got], [grad], q, k, v)
+        assert torch.equal(grad, before)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("by_pytorch", [False, True])
+def test_deterministic_repeats_are_bitwise_equal(backend, size, by_pytorch):
+    length, repeats = (1024, 200) if backend == "cuda" else (200, 2)
+    q, k, v = make_qkv(backend, torch.bfloat16, 3, length, length, 8, 4, size)
+    inputs = [t.requires_grad_() for t in (q, k, v, randn(length, device=backend, dtype=q.dtype))]
+    torch.use_deterministic_algorithms(by_pytorch)
+    bias = inputs[3] if by_pytorch else None
+    out = warpmax.attention(q, k, v, bias=bias, causal=by_pytorch, deterministic=not by_pytorch)
+    grad = torch.randn_like(out)
+
+    def run():
+        found = torch.autograd.grad(out, inputs[: 3 + by_pytorch], grad, retain_graph=True)
+        return torch.cat([t.flatten() for t in found])
+
+    first = run()
+    assert torch.stack([(run() == first).all() for _ in range(repeats)]).all()
+
+
+@every_type
+@pytest.mark.parametrize("size", [64, 256])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_ragged(backend, dtype, size, deterministic):
+    """Tokens that are in no sequence hold NaN."""
+    starts_q, starts_k = [2, 140, 140, 141, 300, 305], [1, 150, 159, 360, 500, 500]
+    used_q, used_k = [130, 0, 1, 159, 5], [149, 9, 200, 65, 0]
+    q, k, v = (t[0] for t in make_qkv(backend, dtype, 1, 310, 503, 4, 2, size))
+    grad = randn(*q.shape, device=backend, dtype=dtype)
+    rows, keys = (
+        [slice(start, start + n) for start, n in zip(*side, strict=False)]
+        for side in ((starts_q, used_q), (starts_k, used_k))
+    )
+    unused = {}
+    for name, tensor, spans in (
+        ("q", q, rows),
+        ("grad", grad, rows),
+        ("k", k, keys),
+        ("v", v, keys),
+    ):
+        unused[name] = torch.ones(len(tensor), dtype=torch.bool, device=backend)
+        for span in spans:
+            unused[name][span] = False
+        tensor[unused[name]] = torch.nan
+
+    def ours(q, k, v):
+        integers = [torch.tensor(x, device=backend) for x in (starts_q, starts_k, used_q, used_k)]
+        options = {
+            "seqused_q": integers[2],
+            "seqused_k": integers[3],
+            "deterministic": deterministic,
+        }
+        return [warpmax.attention_varlen(q, k, v, *integers[:2], 200, 201, causal=True, **options)]
+
+    got = gradients(ours, [grad], q=q, k=k, v=v)
+    assert not any(got[name][unused[name]].any() for name in got)
+    for i, j in zip(rows, keys, strict=True):
+        own = {name: got[name][None, i if name == "q" else j] for name in got}
+        assert_gradients([own], [grad[None, i]], q[None, i], k[None, j], v[None, j], causal=True)
+
+
+def test_corrupt_offsets_neither_crash_nor_hang(backend):
+    q, k, v = (t[0].requires_grad_() for t in make_qkv(backend, torch.bfloat16, 1, 600, 600))
+    offsets = torch.tensor([0, 500, 2**40, -7, 600, 60, 2**31], device=backend)
+    out = warpmax.attention_varlen(q, k, v, offsets, offsets, 600, 600, deterministic=True)
+    assert torch.autograd.grad(out.sum(), q)[0].cpu().shape == q.shape
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_gradcheck(device, ragged):
+    q, k, v = (t.contiguous() for t in make_qkv(device, torch.float64, 1, 5, 6, 2, 1, size=3))
+    options = every_option(device, torch.float64, 1, 2, 5, 6)
+    bias, sink = options.pop("bias"), options.pop("sink").double()
+    offsets = torch.tensor([0, 2, 4], device=device), torch.tensor([1, 4, 6], device=device)
+
+    def attend(q, k, v, sink, bias):
+        torch.manual_seed(SEED)
+        if not ragged:
+            return warpmax.attention(q, k, v, sink=sink, bias=bias, return_lse=True, **options)
+        return warpmax.attention_varlen(q[0], k[0], v[0], *offsets, 3, 3, sink=sink, dropout_p=0.3)
+
+    assert torch.autograd.gradcheck(attend, [t.requires_grad_() for t in (q, k, v, sink, bias)])
+
+
+def test_compiled_and_transformed_gradients(device):
+    q, k, v = (t.contiguous() for t in make_qkv(device, torch.float32, 3, 20, 20))
+    inputs = q, k, v, randn(20, 20, device=device), randn(2, device=device)
+
+    def loss(q, k, v, bias, sink):
+        return warpmax.attention(q, k, v, bias=bias, sink=sink, causal=True).square().sum()
+
+    def by_autograd(function):
+        leaves = [t.clone().requires_grad_() for t in inputs]
+        return torch.autograd.grad(function(*leaves), leaves)
+
+    want = by_autograd(loss)
+    torch.compiler.reset()
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    torch.testing.assert_close(by_autograd(torch.compile(loss, **options)), want)
+    transformed = torch.func.grad(loss, (0, 1, 2, 3, 4))
+    torch.testing.assert_close(transformed(*inputs), want)
+    torch.testing.assert_close(torch.compile(transformed, **options)(*inputs), want)
+    samples = torch.vmap(transformed, (0, 0, 0, None, None))(
+        q[:, None], k[:, None], v[:, None], *inputs[3:]
+    )
+    torch.testing.assert_close((samples[0][:, 0], samples[3].sum(0)), (want[0], want[3]))
+
+
+def test_other_derivatives_are_refused_and_not_lost(device):
+    q, k, v = (t.contiguous() for t in make_qkv(device, torch.float32, 1, 4, 4))
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(lambda q: warpmax.attention(q, k, v), (q,), (q,))
+    out, probs = warpmax.attention(q.requires_grad_(), k, v, return_probs=True)
+    with pytest.raises(NotImplementedError, match="probs"):
+        probs.square().sum().backward(retain_graph=True)
+    (grad,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        grad.sum().backward()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("length", [16_384, 160_000])
+def test_training_memory_is_linear_in_the_length(length):
+    q, k, v = (t.requires_grad_() for t in make_qkv("cuda", torch.bfloat16, 1, length, length))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = warpmax.attention(q, k, v, causal=True, dropout_p=0.1)
+    assert torch.autograd.grad(out, (q, k, v), q.detach())[0].isfinite().all()
+    assert torch.cuda.max_memory_allocated() - before < 8 * q.numel() * q.element_size()
