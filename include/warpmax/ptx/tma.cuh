@@ -30,11 +30,6 @@ class SharedBarrier {
         : "memory");
   }
 
-  // The same, without waiting.
-  WARPMAX_DEVICE bool has_passed(uint32_t parity) {
-    return cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
-  }
-
   WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5]) {
     using namespace cuda::ptx;
     cp_async_bulk_tensor(space_cluster, space_global, target, &map, at, &state_);

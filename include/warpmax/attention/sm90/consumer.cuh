@@ -27,13 +27,14 @@ class Consumer {
   // own.
   WARPMAX_DEVICE void run() {
     if (group() == Shared::kConsumers - 1) pass_turn();
-    for (await_step(); !tile_.is(kEndsStream); await_step()) {
-      bool ordinary = take_step<kOptions>(tile_);
+    for (KeyTile tile = await_step(); !tile.is(kEndsStream); tile = await_step()) {
+      take_step<kOptions>(tile);
+      if (!tile.is(kOrdinaryFollows)) continue;
       if (Traits::kGeneral && (args_.changes_scores || !kHasSpareRegisters)) continue;
       if (Traits::kGeneral && args_.dropout.seed != nullptr) {
-        while (ordinary) ordinary = take_step<Options::kDropoutOnly, true>({tile_.key, 0});
+        take_ordinary_steps<Options::kDropoutOnly>();
       } else {
-        while (ordinary) ordinary = take_step<Options::kNone, true>({tile_.key, 0});
+        take_ordinary_steps<Options::kNone>();
       }
     }
 
@@ -45,12 +46,20 @@ class Consumer {
   }
 
  private:
+  template <Options kStepOptions>
+  WARPMAX_DEVICE void take_ordinary_steps() {
+    KeyTile tile;
+    do {
+      tile = await_step();
+      take_step<kStepOptions, true>({tile.key, 0});
+    } while (tile.is(kOrdinaryFollows));
+  }
+
   // A step's keys are multiplied together with the step before's values, so the softmax runs while
   // the tensor cores work. That holds across items too, so one's end overlaps the next one's start.
-  // The first step multiplies values that it never uses. Returns whether the next step is loaded
-  // and ordinary: in the same item, and wholly visible.
+  // The first step multiplies values that it never uses.
   template <Options kStepOptions, bool kOrdinary = false>
-  WARPMAX_DEVICE bool take_step(KeyTile tile) {
+  WARPMAX_DEVICE void take_step(KeyTile tile) {
     const bool starts_item = tile.is(kStartsItem);
     const bool ends_item = starts_item && items_ > 0;
     items_ += starts_item;
@@ -63,37 +72,35 @@ class Consumer {
 
     const TileRules<T, Traits::kKeys, kStepOptions, kBiasKeys> rules(
         args_, shared_.work(items_ - 1), first_row(), tile);
-    RowFactors<float> final;
-    if (ends_item) final = finish(items_ - 2);
+    RowFactors<float> pending;  // for the sums that are being multiplied: to finish or rescale them
+    if (ends_item) pending = finish(items_ - 2);
     if (starts_item) softmax_ = {};
 
     await_product<1>(scores);
     rules.apply(scores, StagedBias<T, Traits::kRows, Shared::kStagesBias>{shared_.bias(step_),
                                                                           bias_rows_, first_row()});
     release(shared_.keys_free);
-    if (Shared::kAwaitsValuesEarly) await_values(ends_item, final);
+    if (Shared::kAwaitsValuesEarly) await_values(ends_item, pending);
     out_has_sums_ = !starts_item;
-    RowFactors<float> pending;
     bool rescales = false;
     softmax_.template update_maxima<kOrdinary && kHasSpareRegisters>(
         args_, scores, [&](const auto& factors) {
-          if (Shared::kAwaitsValuesEarly && out_has_sums_) factors.apply(out_);
+          if (starts_item) return;
+          if (Shared::kAwaitsValuesEarly) factors.apply(out_);
           pending = factors;
-          rescales = out_has_sums_;
+          rescales = true;
         });
 
     softmax_.add_weights(args_, scores);
     rules.drop(scores);
-    const bool next_is_ordinary = peek_at_next_step();
     if (!Shared::kAwaitsValuesEarly) {
       ptx::finish_first(softmax_.checksum());  // or the wait would come before the exponentials
-      await_values(ends_item, final);
+      await_values(ends_item, pending);
       if (rescales) pending.apply(out_);
     }
     ptx::pin(scores.value);
     pack_weights<T>(scores, weights_);
     ++step_;
-    return next_is_ordinary;
   }
 
   WARPMAX_DEVICE int group() const { return warp_ / 4; }
@@ -109,17 +116,10 @@ class Consumer {
                                                                                     : 2 + group());
   }
 
-  WARPMAX_DEVICE void await_step() {
+  WARPMAX_DEVICE KeyTile await_step() const {
     shared_.keys_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
     const KeyTile tile = shared_.tiles[Shared::stage(step_)];
-    tile_ = {tile.key, uniform(tile.flags)};
-  }
-
-  WARPMAX_DEVICE bool peek_at_next_step() {
-    const uint32_t stage = Shared::stage(step_ + 1);
-    const bool loaded = shared_.keys_loaded[stage].has_passed(Shared::parity(step_ + 1));
-    tile_ = loaded ? shared_.tiles[stage] : KeyTile{0, kEndsStream};
-    return __all_sync(kAllLanes, tile_.flags == 0);
+    return {tile.key, uniform(tile.flags)};
   }
 
   WARPMAX_DEVICE void release(ptx::SharedBarrier (&barriers)[Shared::kStages]) const {
@@ -178,7 +178,6 @@ class Consumer {
   int warp_;
   uint32_t step_ = 0;
   uint32_t items_ = 0;  // begun so far
-  KeyTile tile_{};
   bool out_has_sums_ = false;
   OnlineSoftmax<T> softmax_;
   uint32_t weights_[Traits::kKeys / 4] = {};

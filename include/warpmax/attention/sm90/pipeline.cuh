@@ -12,6 +12,8 @@ namespace warpmax::attention::sm90 {
 // Flags of a step, beside those of its KeyTile.
 inline constexpr uint32_t kStartsItem = 4;
 inline constexpr uint32_t kEndsStream = 8;  // it brings only values
+inline constexpr uint32_t kOrdinaryFollows =
+    16;  // the next is in the same item, and wholly visible
 
 template <class Traits>
 struct Pipeline {

@@ -42,6 +42,13 @@ class Producer {
       tile = {(found.keys.length / Traits::kKeys + 1) * Traits::kKeys, KeyTile::kCutByBand};
     }
     tile.flags |= kStartsItem;
+    KeyTile next;
+    const auto look_ahead = [&](const Work& work) {
+      const bool exists = tiles.next(args_, work, next);
+      if (exists && next.flags == 0) tile.flags |= kOrdinaryFollows;
+      return exists;
+    };
+    bool has_next = look_ahead(found);
 
     await_free(shared_.keys_free, step_ - Shared::kStages);
     Work& work = shared_.work(item_);
@@ -63,7 +70,9 @@ class Producer {
     finish_step(work, tile);
     ++item_;
 
-    while (tiles.next(args_, work, tile)) {
+    while (has_next) {
+      tile = next;
+      has_next = look_ahead(work);
       await_free(shared_.keys_free, step_ - Shared::kStages);
       load_keys(work, tile);
       load_values();
