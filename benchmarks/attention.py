@@ -27,11 +27,7 @@ import warpmax
 
 
 def time_call(name: str, call: Call, inputs: Inputs, backward: bool) -> float:
-    timer = (
-        timing.device_seconds
-        if inputs.q.is_cuda
-        else partial(timing.wall_seconds, calls=1, rounds=15)
-    )
+    timer = timing.seconds_on(inputs.q)
     out = call()
     check_output(name, inputs, out.detach())
     if not backward:

@@ -53,11 +53,7 @@ def check(name: str, inputs: Inputs, y: Tensor, grad_x: Tensor | None) -> None:
 
 def time_function(name: str, function: Function, inputs: Inputs) -> dict[str, float]:
     """Seconds by direction. A peer that refuses a direction, or gets it wrong, has no entry."""
-    seconds = (
-        timing.device_seconds
-        if inputs.x.is_cuda
-        else partial(timing.wall_seconds, calls=1, rounds=15)
-    )
+    seconds = timing.seconds_on(inputs.x)
     grad = inputs.grad.clone()  # Apex overwrites it
     times = {}
     try:

@@ -3,6 +3,7 @@
 import platform
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -41,6 +42,14 @@ def wall_seconds(work: Work, calls: int, rounds: int = 7) -> float:
             torch.cuda.synchronize()
         times.append((time.perf_counter() - start) / calls)
     return statistics.median(times[1:])
+
+
+def seconds_on(tensor: torch.Tensor) -> Callable[[Work], float]:
+    """The timer for a tensor's device. On the CPU it takes the best of 25 calls, because page
+    faults and a shared machine only ever add time."""
+    if tensor.is_cuda:
+        return device_seconds
+    return lambda work: min(timeit.repeat(work, number=1, repeat=25))
 
 
 def copy_rate() -> float:

@@ -1,17 +1,13 @@
 // One item of the forward pass on the CPU.
 #pragma once
 
+#include <utility>
+
 #include "attention_tile.h"
 #include "warpmax/attention/row_result.h"
 
 namespace warpmax::attention::cpu_backend {
 inline namespace CPU_CAPABILITY {
-
-// The exponential of PyTorch's own attention, which alone would lose NaN.
-template <class Acc>
-WARPMAX_INLINE Vectorized<Acc> quick_exp(Vectorized<Acc> x) {
-  return x.exp_u20() | x.isnan();
-}
 
 template <class T>
 class Forward {
@@ -31,7 +27,7 @@ class Forward {
     tile_.start(work);
     totals_.assign(tile_.rows(), {});
     out_.reshape(tile_.rows(), args_.value_size);
-    std::fill_n(out_.row<Acc>(0), tile_.rows() * args_.value_size, Acc(0));
+    bool has_sums = false;  // a row without is written as zeros, whatever out_ holds
 
     tile_.for_each_tile([&] {
       for (int row = 0; row < tile_.rows(); ++row) add_weights(row);
@@ -39,6 +35,7 @@ class Forward {
       const KeyRange<int> keys = tile_.keys();
       fill<T>(v_, keys.end - keys.begin, args_.value_size,
               [&](int row) { return args_.v.row(work.key_token(keys.begin + row)); });
+      if (!std::exchange(has_sums, true)) return out_.set_product(tile_.matrix(), v_);
       // Summed apart from the other tiles, which keeps the rounding error small.
       part_.set_product(tile_.matrix(), v_);
       part_.add_to(out_.row<Acc>(0));
@@ -58,7 +55,7 @@ class Forward {
     V sums(0);
     for_each_vector<Acc>(columns.end - columns.begin, [&](int64_t at, auto count) {
       const V score = fill_from(count, V::loadu(scores + at, count), hidden_score<Acc>());
-      const V weight = quick_exp(score - V(max));
+      const V weight = quick_weight_of(score, V(max));
       sums += weight;
       store(scores + at, count, weight);
     });

@@ -42,7 +42,6 @@ class ScoreTile {
  public:
   explicit ScoreTile(const KernelArgs& args)
       : args_(args),
-        is_plain_(choose_variant(args) == Variant::kPlain),
         q_(kType, most_rows(args) * args.head_size),
         k_(kType, most_keys(args) * args.head_size),
         scores_(kType, most_rows(args) * most_keys(args)) {}
@@ -94,21 +93,20 @@ class ScoreTile {
     std::fill(scores + columns.end, scores + (keys_.end - keys_.begin), Acc(0));
     scores += columns.begin;
     V maxima(max);
-    const auto each_vector = [&](auto score_of) {
+    const int64_t first_key = keys_.begin + columns.begin;
+    const auto each_vector = [&](const auto& score_of) {
       for_each_vector<Acc>(columns.end - columns.begin, [&](int64_t at, auto count) {
-        const V score = score_of(V::loadu(scores + at, count), at, count);
+        const V score = score_of(V::loadu(scores + at, count), first_key + at, count);
         maxima = Math<V>::max(maxima, score);
         store(scores + at, count, score);
       });
     };
-    if (is_plain_) {
-      each_vector([scale = V(args_.scale.as<Acc>())](V x, int64_t, int64_t count) {
-        return apply_scale<true>(fill_from(count, x, hidden_score<Acc>()), scale);
-      });
+    if (slopes == nullptr) {
+      rules.with_scores(each_vector);
     } else {
-      each_vector([&](V x, int64_t at, int64_t count) {
-        const CappedScore<V> result = rules.of(x, keys_.begin + columns.begin + at, count);
-        if (slopes != nullptr) store(slopes + columns.begin + at, count, result.derivative);
+      each_vector([&](V x, int64_t key, int64_t count) {
+        const CappedScore<V> result = rules.of(x, key, count);
+        store(slopes + (key - keys_.begin), count, result.derivative);
         return result.score;
       });
     }
@@ -151,7 +149,6 @@ class ScoreTile {
   }
 
   const KernelArgs& args_;
-  bool is_plain_;
   Work work_{};
   int rows_ = 0;
   KeyRange<int> keys_;

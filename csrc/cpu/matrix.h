@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "warpmax/core/portability.h"
+
 namespace warpmax {
 
 // Row-major. It changes shape without allocating, which tiles of a few rows would notice.
@@ -18,7 +20,7 @@ class Matrix {
   }
 
   template <class T>
-  void add_to(T* sums) const {
+  WARPMAX_INLINE void add_to(T* sums) const {
     const T* values = row<T>(0);
     const int64_t count = tensor_.numel();
     for (int64_t at = 0; at < count; ++at) sums[at] += values[at];

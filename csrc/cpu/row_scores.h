@@ -47,13 +47,34 @@ class RowScores {
     }
     if (hide_ != nullptr) {
       const int64_t stride = params_.hide.strides.along[kKey];
-      const V hide = load<Acc, uint8_t>(hide_ + key * stride, count, stride);
-      score = Math<V>::where(hide == V(0), score, hidden_score<V>());
+      score = unless_masked(load<Acc, uint8_t>(hide_ + key * stride, count, stride), score);
     }
     return result;
   }
 
+  // Calls use(score), where score(x, key, count) is of()'s. The commonest options get functions
+  // with no branches.
+  template <class Use>
+  WARPMAX_INLINE void with_scores(Use use) const {
+    const auto scaled = [scale = V(scale_)](V x, int64_t, int64_t count) {
+      return apply_scale<true>(fill_from(count, x, hidden_score<Acc>()), scale);
+    };
+    if (scale_ > 0 && softcap_ == 0 && bias_ == nullptr && slope_ == nullptr) {
+      if (hide_ == nullptr) return use(scaled);
+      if (params_.hide.strides.along[kKey] == 1) {
+        return use([scaled, hide = hide_](V x, int64_t key, int64_t count) {
+          return unless_masked(load<Acc, uint8_t>(hide + key, count), scaled(x, key, count));
+        });
+      }
+    }
+    use([this](V x, int64_t key, int64_t count) { return of(x, key, count).score; });
+  }
+
  private:
+  static WARPMAX_INLINE V unless_masked(V hide, V score) {
+    return Math<V>::where(hide == V(0), score, hidden_score<V>());
+  }
+
   const ScoreParams& params_;
   int64_t diagonal_key_;
   const char* bias_;

@@ -32,10 +32,12 @@ class ForwardRow {
     row_.for_each_tile([&](int64_t key, int64_t length) {
       add_weights();
       V maxima(max_);
-      for_each_vector<Acc>(length, [&](int64_t at, auto count) {
-        const V score = row_.scores(key + at, count).score;
-        maxima = Math<V>::max(maxima, score);
-        score.store(values_ + at);
+      row_.with_scores([&, values = values_](const auto& scores) {
+        for_each_vector<Acc>(length, [&](int64_t at, auto count) {
+          const V score = scores(key + at, count);
+          maxima = Math<V>::max(maxima, score);
+          score.store(values + at);
+        });
       });
       const Acc max = lane_max(maxima);
       if (sum_ != 0) sum_ *= weight_of(max_, max);
@@ -47,10 +49,11 @@ class ForwardRow {
   void add_weights() {
     if (pending_ == 0) return;
     V sums(0);
-    for (int64_t at = 0; at < pending_; at += V::size()) {
-      const V weight = weight_of(V::loadu(values_ + at), V(max_));
+    const V max(max_);
+    for (Acc *at = values_, *end = at + pending_; at < end; at += V::size()) {
+      const V weight = quick_weight_of(V::loadu(at), max);
       sums += weight;
-      weight.store(values_ + at);
+      weight.store(at);
     }
     sum_ += lane_sum(sums);
     pending_ = 0;
@@ -72,8 +75,10 @@ class ForwardRow {
         });
       }
       row_.drop(key, length, values_, [](Acc value, bool kept) { return value * Acc(kept); });
-      for_each_vector<Acc>(length, [&](int64_t at, auto count) {
-        store(y + key + at, count, V::loadu(values_ + at) * factor);
+      // Whole vectors where the row goes on; what lies outside the band is zeroed below.
+      length = smaller(ceil_div(length, V::size()) * V::size(), params_.size[kKey] - key);
+      for_each_vector<Acc>(length, [=, values = values_](int64_t at, auto count) {
+        store(y + key + at, count, V::loadu(values + at) * factor);
       });
     });
     row_.zero_outside_band(y);

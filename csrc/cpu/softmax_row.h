@@ -46,6 +46,20 @@ class Row {
     return rules_.of(load<Acc, X>(x_ + key * sizeof(X), count), key, count);
   }
 
+  // Calls use(scores), where scores(key, count) is as above, without the derivative. Part of a
+  // vector is slow to load, so where the row goes on a whole one is.
+  template <class Use>
+  WARPMAX_INLINE void with_scores(Use use) const {
+    rules_.with_scores([use, x = x_, keys = params_.size[kKey]](const auto& of) {
+      use([=](int64_t key, int64_t count) {
+        const char* source = x + key * sizeof(X);
+        const bool whole = count == V::size() || key + V::size() <= keys;
+        return of(whole ? load<Acc, X>(source, V::size()) : load<Acc, X>(source, count), key,
+                  count);
+      });
+    });
+  }
+
   // Sets values[k] = apply(values[k], kept) for the keys from `key` on.
   template <class Apply>
   void drop(int64_t key, int64_t length, Acc* values, Apply apply) const {

@@ -38,6 +38,13 @@ WARPMAX_INLINE Vectorized<Acc> load_adjacent(const T* elements, int64_t count) {
       return vector;
     }
   }
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  // loadu() would pass part of a vector through memory, and stall on reading it back.
+  if constexpr (sizeof(T) == 1 && sizeof(Acc) == 4) {
+    if (count == Vectorized<Acc>::size())
+      return at::vec::convert<Acc>(Vectorized<T>::loadu_one_fourth(elements));
+  }
+#endif
   return at::vec::convert<Acc>(Vectorized<T>::loadu(elements, count));
 }
 
@@ -67,7 +74,7 @@ WARPMAX_INLINE void store(T* data, int64_t count, Vectorized<Acc> vector) {
   if constexpr (std::is_same_v<T, Acc>) {
     vector.store(data, static_cast<int>(count));
   } else {
-    at::vec::convert_from_float<T>(vector, vector).store(data, static_cast<int>(count));
+    at::vec::convert<T>(vector).store(data, static_cast<int>(count));
   }
 }
 
@@ -81,6 +88,13 @@ WARPMAX_INLINE void for_each_vector(int64_t length, Step step) {
     step(offset, std::integral_constant<int64_t, kLanes>{});
   }
   if (offset < length) step(offset, length - offset);
+}
+
+// weight_of(), by the inline exponential of PyTorch's own attention, which alone would lose NaN.
+template <class Acc>
+WARPMAX_INLINE Vectorized<Acc> quick_weight_of(Vectorized<Acc> score, Vectorized<Acc> max) {
+  const Vectorized<Acc> exponent = score - max;
+  return exponent.exp_u20() | exponent.isnan();
 }
 
 template <class Acc>
