@@ -12,7 +12,7 @@ sources = $(shell find include csrc tests/cpp examples -name '*.c' -o -name '*.h
 sanitizer := compute-sanitizer --error-exitcode 1
 step = @printf '\n==> %s\n' '$(1)'
 
-.PHONY: demo test benchmark sanitize lint format build cpp-tests c-example clean
+.PHONY: demo test benchmark sanitize lint format build cpp-tests c-example compile-sm80 clean
 
 demo: build
 	$(call step,Training a small GPT)
@@ -68,6 +68,13 @@ c-example: cpp-tests
 	  cmake --build build/c-example && \
 	  { build/c-example/attention || { [ $$? = 77 ] && echo 'SKIPPED: built, and not run'; }; }; \
 	fi
+
+# The tuned bf16 kernels for compute capability 8.0, with no Python and no linking.
+compile-sm80: needs-build
+	$(call step,Compiling for compute capability 8.0)
+	TORCH_CUDA_ARCH_LIST=8.0 cmake -G Ninja -B build/sm80 -DWARPMAX_PYTHON=OFF -DWARPMAX_STRICT=ON
+	ninja -C build/sm80 -j $$(nproc) $$(ninja -C build/sm80 -t targets all | \
+	  grep -oE '^[^:]*_nv_bfloat16\.cu\.o')
 
 needs-%: $(python)
 	$(call step,Installing what $* needs)
