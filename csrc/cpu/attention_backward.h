@@ -10,18 +10,17 @@ template <class T>
 class Backward {
   using Acc = Accumulator<T>;
   using V = Vectorized<Acc>;
-  static constexpr at::ScalarType kType = c10::CppTypeToScalarType<Acc>::value;
 
  public:
   Backward(const KernelArgs& args, const Gradients& grad)
       : args_(args),
         grad_(grad),
         tile_(args),
-        grad_out_(kType, most_rows(args) * args.value_size),
-        v_(kType, most_keys(args) * args.value_size),
-        weights_(kType, most_rows(args) * most_keys(args)),
-        grads_(kType, most_rows(args) * most_keys(args)),
-        part_(kType,
+        grad_out_(kWorkingType<T>, most_rows(args) * args.value_size),
+        v_(kWorkingType<T>, most_keys(args) * args.value_size),
+        weights_(kWorkingType<T>, most_rows(args) * most_keys(args)),
+        grads_(kWorkingType<T>, most_rows(args) * most_keys(args)),
+        part_(kWorkingType<T>,
               larger(most_rows(args), most_keys(args)) * larger(args.head_size, args.value_size)),
         slopes_(args.softcap.as<Acc>() != 0 ? most_rows(args) * kTileKeys : 0) {}
 
@@ -62,8 +61,7 @@ class Backward {
       weights_.reshape(rows, keys);
       for (int row = 0; row < rows; ++row) find_probabilities(row, keys);
       tile_.drop(weights_);
-      fill<T>(v_, keys, args_.value_size,
-              [&](int row) { return args_.v.row(work_.key_token(key + row)); });
+      tile_.read(args_.v, args_.value_size, v_);
       grads_.set_product_with_transposed(grad_out_, v_);
       for (int row = 0; row < rows; ++row) find_score_gradients(row, keys);
 

@@ -13,15 +13,14 @@ template <class T>
 class Forward {
   using Acc = Accumulator<T>;
   using V = Vectorized<Acc>;
-  static constexpr at::ScalarType kType = c10::CppTypeToScalarType<Acc>::value;
 
  public:
   explicit Forward(const KernelArgs& args)
       : args_(args),
         tile_(args),
-        v_(kType, most_keys(args) * args.value_size),
-        part_(kType, most_rows(args) * args.value_size),
-        out_(kType, most_rows(args) * args.value_size) {}
+        v_(kWorkingType<T>, most_keys(args) * args.value_size),
+        part_(kWorkingType<T>, most_rows(args) * args.value_size),
+        out_(kWorkingType<T>, most_rows(args) * args.value_size) {}
 
   void run(const Work& work) {
     tile_.start(work);
@@ -32,9 +31,7 @@ class Forward {
     tile_.for_each_tile([&] {
       for (int row = 0; row < tile_.rows(); ++row) add_weights(row);
       tile_.drop(tile_.matrix());
-      const KeyRange<int> keys = tile_.keys();
-      fill<T>(v_, keys.end - keys.begin, args_.value_size,
-              [&](int row) { return args_.v.row(work.key_token(keys.begin + row)); });
+      tile_.read(args_.v, args_.value_size, v_);
       if (!std::exchange(has_sums, true)) return out_.set_product(tile_.matrix(), v_);
       // Summed apart from the other tiles, which keeps the rounding error small.
       part_.set_product(tile_.matrix(), v_);

@@ -11,6 +11,9 @@
 namespace warpmax::attention::cpu_backend {
 inline namespace CPU_CAPABILITY {
 
+template <class T>
+inline constexpr at::ScalarType kWorkingType = c10::CppTypeToScalarType<Accumulator<T>>::value;
+
 // Copies rows of T into a matrix in the working precision.
 template <class T, class Source>
 void fill(Matrix& matrix, int rows, int columns, Source source_of_row) {
@@ -37,14 +40,13 @@ template <class T>
 class ScoreTile {
   using Acc = Accumulator<T>;
   using V = Vectorized<Acc>;
-  static constexpr at::ScalarType kType = c10::CppTypeToScalarType<Acc>::value;
 
  public:
   explicit ScoreTile(const KernelArgs& args)
       : args_(args),
-        q_(kType, most_rows(args) * args.head_size),
-        k_(kType, most_keys(args) * args.head_size),
-        scores_(kType, most_rows(args) * most_keys(args)) {}
+        q_(kWorkingType<T>, most_rows(args) * args.head_size),
+        k_(kWorkingType<T>, most_keys(args) * args.head_size),
+        scores_(kWorkingType<T>, most_rows(args) * most_keys(args)) {}
 
   void start(const Work& work) {
     work_ = work;
@@ -61,6 +63,12 @@ class ScoreTile {
   const Matrix& matrix() const { return scores_; }
   Acc* row(int row) const { return scores_.row<Acc>(row); }
 
+  // Copies this tile's tokens of k or v.
+  void read(const View& view, int features, Matrix& target) const {
+    fill<T>(target, keys_.end - keys_.begin, features,
+            [&](int row) { return view.row(work_.key_token(keys_.begin + row)); });
+  }
+
   // Calls step() with the products of each tile that has something visible.
   template <class Step>
   void for_each_tile(Step step) {
@@ -69,8 +77,7 @@ class ScoreTile {
     for (int key = begin; key < end; key += kTileKeys) {
       keys_ = {key, smaller(key + kTileKeys, end)};
       if (args_.hide && mask_hides_tile()) continue;
-      fill<T>(k_, keys_.end - key, args_.head_size,
-              [&](int row) { return args_.k.row(work_.key_token(key + row)); });
+      read(args_.k, args_.head_size, k_);
       scores_.set_product_with_transposed(q_, k_);
       step();
     }

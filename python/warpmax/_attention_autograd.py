@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _ops
-from ._autograd import MaybeTensor, traced
+from ._autograd import MaybeTensor, sum_per_head, traced
 from ._ops import BIAS, SINK, Options, Packing
 
 _functorch_active = torch._C._are_functorch_transforms_active
@@ -80,7 +80,7 @@ def _backward(
     gradients: list[MaybeTensor] = [None] * len(wants)
     *gradients[:3], gradients[FIRST_OPTION + BIAS], sink_rows = call(*arguments)
     if wants[FIRST_OPTION + SINK]:
-        gradients[FIRST_OPTION + SINK] = sink_rows.movedim(-2, 0).flatten(1).sum(1)
+        gradients[FIRST_OPTION + SINK] = sum_per_head(sink_rows.unsqueeze(-1))
     return tuple(gradients)
 
 

@@ -84,7 +84,7 @@ def _option_gradients(bias: MaybeTensor, sink: MaybeTensor) -> tuple[MaybeTensor
     return tuple(gradients)
 
 
-def _sum_per_head(per_row: Tensor) -> Tensor:
+def sum_per_head(per_row: Tensor) -> Tensor:
     heads = per_row.shape[-3] if per_row.dim() >= 3 else 1
     return torch.atleast_3d(per_row).sum_to_size(heads, 1, 1).reshape(heads)
 
@@ -121,7 +121,7 @@ def _softmax_backward(ctx: Any, grad: MaybeTensor, _: MaybeTensor) -> tuple[Mayb
     grad_x, grad_bias, grad_sink = softmax_backward(
         grad, saved, stats, options, ctx.x_dtype, wants_x, bias_shape
     )
-    grad_sink = _sum_per_head(grad_sink) if wants[SINK] else None
+    grad_sink = sum_per_head(grad_sink) if wants[SINK] else None
     return grad_x, *_option_gradients(grad_bias, grad_sink), None
 
 
@@ -179,7 +179,7 @@ def _backward_backward(
     if for_x is not None and options.softcap is not None:
         curvature = -2 * options.scale / options.softcap * unit
         by_x = by_x + (through_x * curvature * (y * grad - p * dot)).where(shows, 0)
-    by_sink = None if by_sink is None else _sum_per_head(by_sink)
+    by_sink = None if by_sink is None else sum_per_head(by_sink)
     return by_grad, by_x, None, *_option_gradients(by_bias, by_sink), None, None, None
 
 

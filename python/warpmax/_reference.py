@@ -55,10 +55,7 @@ def scores(
 
 def probabilities(score: Tensor, sink: Tensor | None = None) -> Tensor:
     """Softmax over the last dimension, with zeros where `score` is -inf."""
-    rows = torch.atleast_1d(score)
-    if sink is not None:
-        column = _per_head(sink, rows).to(score.dtype).expand(*rows.shape[:-1], 1)
-        rows = torch.cat([rows, column], -1)
+    rows = _with_sink(torch.atleast_1d(score), sink)
     hidden = rows == -torch.inf
     y = torch.softmax(rows.masked_fill(hidden.all(-1, keepdim=True), 0), -1).masked_fill(hidden, 0)
     return (y if sink is None else y[..., :-1]).reshape(score.shape)
@@ -91,12 +88,17 @@ def attention(
     probs = probabilities(score, sink)
     if dropout_factor is not None:
         probs = probs * dropout_factor.to(probs.dtype)
-    if sink is not None:
-        column = _per_head(sink, x).to(x.dtype).expand(*x.shape[:-1], 1)
-        score = torch.cat([score, column], -1)
+    score = _with_sink(score, sink)
     empty = (score == -torch.inf).all(-1)
     lse = score.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -torch.inf)
     return weighted_values(probs, v), lse, probs
+
+
+def _with_sink(score: Tensor, sink: Tensor | None) -> Tensor:
+    if sink is None:
+        return score
+    column = _per_head(sink, score).to(score.dtype).expand(*score.shape[:-1], 1)
+    return torch.cat([score, column], -1)
 
 
 def _per_head(values: Tensor, x: Tensor) -> Tensor:
