@@ -1,8 +1,11 @@
 """Fused scaled, masked and causal softmax, and flash attention, for PyTorch."""
 
+from . import flash_attn as flash_attn
 from . import megatron as megatron
 from . import raw as raw
+from . import transformers as transformers
 from ._attention import attention, attention_varlen
+from ._sdpa import scaled_dot_product_attention
 from ._softmax import (
     scaled_masked_softmax,
     scaled_softmax,
@@ -17,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "attention",
     "attention_varlen",
+    "scaled_dot_product_attention",
     "scaled_masked_softmax",
     "scaled_softmax",
     "scaled_upper_triang_masked_softmax",

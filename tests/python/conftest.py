@@ -1,10 +1,11 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from warpmax import _build_info
+from warpmax import _attention_autograd, _build_info, _ops
 
 HAS_CUDA = torch.cuda.is_available() and _build_info.WITH_CUDA
 
@@ -59,3 +60,17 @@ def backend(request, monkeypatch):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("WARPMAX_ATTENTION_KERNEL", request.param)
     return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    """A list of the calls that reach attention's op, each with its arguments."""
+    calls, attention = [], _attention_autograd.attention
+
+    def recording(q, k, v, packing, options, deterministic, wants_lse, wants_probs):
+        named = {"packing": _ops.Packing(*packing), "options": _ops.Options(*options)}
+        calls.append(SimpleNamespace(**named, wants_probs=wants_probs))
+        return attention(q, k, v, packing, options, deterministic, wants_lse, wants_probs)
+
+    monkeypatch.setattr(_attention_autograd, "attention", recording)
+    return calls

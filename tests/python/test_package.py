@@ -20,9 +20,24 @@ def test_import_under_another_pytorch_names_both_and_the_remedy():
     assert "pip install" in error
 
 
-@pytest.mark.parametrize("name", [*warpmax.__all__, "raw", "megatron.FusedScaleMaskSoftmax"])
+DOCUMENTED = [
+    *warpmax.__all__,
+    "flash_attn",
+    *(f"flash_attn.{name}" for name in warpmax.flash_attn.__all__),
+    "megatron.FusedScaleMaskSoftmax",
+    "raw",
+    "transformers.register",
+]
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_example(name):
-    globs = {"torch": torch, "warpmax": warpmax, **vars(warpmax.megatron)}
+    globs = {
+        "torch": torch,
+        "warpmax": warpmax,
+        **vars(warpmax.flash_attn),
+        **vars(warpmax.megatron),
+    }
     (example,) = doctest.DocTestFinder(recurse=False).find(attrgetter(name)(warpmax), globs=globs)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > 0

@@ -1,0 +1,143 @@
+"""The mask that a model carries from our mask function to its layers: a rule, not a matrix."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .._arguments import Align, Window
+
+
+class Documents(NamedTuple):
+    """Where documents start among the tokens of a whole batch, as `attention_varlen` takes it."""
+
+    offsets_q: Tensor
+    offsets_k: Tensor
+    longest_q: int
+    longest_k: int
+
+    def to(self, device: torch.device) -> "Documents":
+        return Documents(self.offsets_q.to(device), self.offsets_k.to(device), *self[2:])
+
+    def hidden(self, batch: int, queries: int, keys: int, window: Window) -> Tensor:
+        """`[B, 1, Sq, Sk]`: what lies in another document, or outside `window` in its own."""
+        query_documents, query_places = _located(self.offsets_q, (batch, 1, queries, 1))
+        key_documents, key_places = _located(self.offsets_k, (batch, 1, 1, keys))
+        return (query_documents != key_documents) | _outside(window, query_places, key_places)
+
+
+def _located(offsets: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Each token's document, and its place counted from that document's end."""
+    tokens = torch.arange(torch.Size(shape).numel(), device=offsets.device).view(shape)
+    documents = torch.bucketize(tokens, offsets, right=True)
+    return documents, tokens - offsets[documents.clamp_max(len(offsets) - 1)]
+
+
+def _outside(window: Window, diagonal: Tensor, keys: Tensor) -> Tensor:
+    left, right = window
+    hidden = keys.new_zeros((), dtype=torch.bool)
+    if left is not None:
+        hidden = hidden | (keys < diagonal - left)
+    if right is not None:
+        hidden = hidden | (keys > diagonal + right)
+    return hidden
+
+
+def _on_the_matrix(name: str) -> Callable[..., Any]:
+    return lambda mask, *arguments: getattr(mask.matrix(), name)(*arguments)
+
+
+class Mask:
+    """What `window`, `align`, `hide` and `documents` hide of the scores `[B, 1, Sq, Sk]`.
+
+    Some models add the mask to their own scores, or edit it. To them it acts as the matrix that
+    `attn_implementation="eager"` would have built, the one form that every model reads rightly.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        window: Window = (None, None),
+        align: Align = "bottom_right",
+        hide: Tensor | None = None,
+        documents: Documents | None = None,
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.window = window
+        self.align = align
+        self.hide = hide
+        self.documents = documents
+        self.may_be_packed = False
+        self.packed: Mask | None = None  # kept by `packed_by`, for the next layer
+        self._matrix: Tensor | None = None
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def to(self, *arguments: Any, **options: Any) -> "Mask | Tensor":
+        """A model that is split across devices moves each layer's arguments."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options)
+        if target.dtype != self.dtype:
+            return self.matrix().to(target)
+        if target.device == self.device:
+            return self
+        moved = copy.copy(self)
+        moved.device, moved.packed, moved._matrix = target.device, None, None
+        moved.hide = None if self.hide is None else self.hide.to(target.device)
+        moved.documents = None if self.documents is None else self.documents.to(target.device)
+        return moved
+
+    def matrix(self) -> Tensor:
+        """0 where visible, and the lowest number where hidden."""
+        if self._matrix is None:
+            if not torch.compiler.is_compiling():
+                warnings.warn(
+                    "This model reads its attention mask itself, so warpmax builds the whole "
+                    "mask. Layers that compute their own attention do not run on warpmax.",
+                    stacklevel=1,
+                )
+            zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self._matrix = zeros.masked_fill_(self._hidden(), torch.finfo(self.dtype).min)
+        return self._matrix
+
+    def _hidden(self) -> Tensor:
+        batch, _, queries, keys = self.shape
+        if self.documents is not None:
+            hidden = self.documents.hidden(batch, queries, keys, self.window)
+        else:
+            first = 0 if self.align == "top_left" else keys - queries
+            diagonal = torch.arange(first, first + queries, device=self.device)[:, None]
+            hidden = _outside(self.window, diagonal, torch.arange(keys, device=self.device))
+        return hidden if self.hide is None else hidden | self.hide
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        arguments, options = tree_map_only(cls, cls.matrix, (arguments, options or {}))
+        return function(*arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.matrix(), name)
+
+    # Python looks operators up on the class, past `__getattr__`.
+    __getitem__, __setitem__ = _on_the_matrix("__getitem__"), _on_the_matrix("__setitem__")
+    __add__, __radd__ = _on_the_matrix("__add__"), _on_the_matrix("__radd__")
+    __sub__, __rsub__ = _on_the_matrix("__sub__"), _on_the_matrix("__rsub__")
+    __mul__, __rmul__ = _on_the_matrix("__mul__"), _on_the_matrix("__rmul__")
+    __eq__, __ne__ = _on_the_matrix("__eq__"), _on_the_matrix("__ne__")
+    __lt__, __le__ = _on_the_matrix("__lt__"), _on_the_matrix("__le__")
+    __gt__, __ge__ = _on_the_matrix("__gt__"), _on_the_matrix("__ge__")
+    __hash__ = object.__hash__
