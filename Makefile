@@ -30,6 +30,8 @@ benchmark: build needs-benchmark
 	$(call step,Benchmarking attention)
 	$(python) benchmarks/attention.py forward $(BENCHMARK_ARGS)
 	$(python) benchmarks/attention.py backward $(BENCHMARK_ARGS)
+	$(call step,Benchmarking training steps)
+	$(python) benchmarks/training.py $(BENCHMARK_ARGS)
 
 sanitize: cpp-tests
 	$(sanitizer) --tool memcheck $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1

@@ -1,0 +1,41 @@
+"""The training benchmark, in its tiny mode."""
+
+import json
+import sys
+
+import pytest
+import torch
+import training
+from training_models import MODELS
+
+
+def run(monkeypatch, folder, name):
+    arguments = "--device", "cpu", "--rounds", "1", "--out", str(folder), "--models", name
+    monkeypatch.setattr(sys, "argv", ["training.py", *arguments])
+    training.main()
+    (record,) = json.loads((folder / "training_cpu.json").read_text())["models"]
+    return record["contenders"], (folder / "training_cpu.md").read_text()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_contender_trains(monkeypatch, tmp_path, attention_calls, name):
+    if name == "megatron":
+        pytest.importorskip("megatron.core")
+    found, text = run(monkeypatch, tmp_path, name)
+    assert list(found) == ["warpmax", "sdpa", "eager"]
+    assert f"| tiny {name} | {found['warpmax']['tokens per second']:,.0f} |" in text
+    steps, layers = 6, 6 if name == "t5" else 2
+    assert len(attention_calls) == steps * layers
+    assert all((call.options.dropout_p > 0) == (name != "llama") for call in attention_calls)
+    if name == "llama":  # the others draw different dropout
+        assert found["warpmax"]["losses"] == pytest.approx(found["eager"]["losses"], rel=2**-8)
+
+
+def test_a_contender_may_run_out_of_memory(monkeypatch, tmp_path):
+    def out_of_memory(*arguments, **options):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", out_of_memory)
+    found, text = run(monkeypatch, tmp_path, "gpt2")
+    assert [name for name, record in found.items() if record is None] == ["sdpa"]
+    assert "| out of memory |" in text
