@@ -1,5 +1,6 @@
-"""Megatron's fused softmax on warpmax's kernels. This module does not import Megatron."""
+"""Megatron's softmax and core attention on warpmax's kernels. It imports without Megatron."""
 
+from ._core_attention import DotProductAttention
 from ._fused_softmax import (
     FusedScaleMaskSoftmax,
     ScaledMaskedSoftmax,
@@ -9,6 +10,7 @@ from ._fused_softmax import (
 from ._patch import PatchReport, patch
 
 __all__ = [
+    "DotProductAttention",
     "FusedScaleMaskSoftmax",
     "PatchReport",
     "ScaledMaskedSoftmax",

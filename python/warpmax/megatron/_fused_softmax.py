@@ -8,36 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import _autograd
-from .._arguments import Window
 from .._ops import Options
 from .._softmax import softmax
-
-# By name, because each fork has its own enum and its own numbering.
-_IS_CAUSAL = {
-    "padding": False,
-    "no_mask": False,
-    "arbitrary": False,
-    "causal": True,
-    "padding_causal": True,
-    "causal_bottom_right": True,
-}
-
-
-def _mask_type_name(attn_mask_type: enum.Enum | str) -> str:
-    name = getattr(attn_mask_type, "name", attn_mask_type)
-    if not isinstance(name, str) or name not in _IS_CAUSAL:
-        raise ValueError(
-            f"attn_mask_type got {attn_mask_type!r}; it takes an enum member named one of: "
-            + ", ".join(_IS_CAUSAL)
-        )
-    return name
-
-
-def _window(window_size: Sequence[int] | None) -> Window | None:
-    if window_size is None:
-        return None
-    left, right = (None if bound == -1 else bound for bound in window_size)
-    return left, right
+from ._masks import is_causal, mask_type_name, window_of
 
 
 def _forward(
@@ -120,7 +93,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             raise AssertionError("both fp16 and bf16 flags cannot be active at the same time.")
         if scale is not None and not softmax_in_fp32:
             raise AssertionError("softmax should be in fp32 when scaled")
-        _mask_type_name(attn_mask_type)
+        mask_type_name(attn_mask_type)
         self.input_in_fp16 = input_in_fp16
         self.input_in_bf16 = input_in_bf16
         self.input_in_float16 = input_in_fp16 or input_in_bf16
@@ -158,8 +131,8 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             dtype=self._result_dtype(),
             scale=1.0 if self.scale is None else float(self.scale),
             hide=mask,
-            causal=_IS_CAUSAL[_mask_type_name(self.attn_mask_type)],
-            window=_window(self.window_size),
+            causal=is_causal(self.attn_mask_type),
+            window=window_of(self.window_size),
             sink=softmax_offset,
         )
 
@@ -190,9 +163,9 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     def _unfused_mask(self, scores: Tensor, mask: Tensor | None) -> Tensor | None:
         """Unfused, the mask type counts only if it is `causal` and no window or mask is given."""
         sq, sk = scores.shape[2:]
-        window = _window(self.window_size)
+        window = window_of(self.window_size)
         if window is None:
-            if mask is not None or sq == 1 or _mask_type_name(self.attn_mask_type) != "causal":
+            if mask is not None or sq == 1 or mask_type_name(self.attn_mask_type) != "causal":
                 return mask
             if sq != sk:
                 raise AssertionError("causal mask is only for self attention")

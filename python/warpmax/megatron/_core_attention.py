@@ -1,0 +1,201 @@
+"""The module for Megatron's `core_attention` slot. Megatron is imported only once one is built."""
+
+import contextlib
+import enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _layouts
+from ._masks import is_causal, mask_type_name, split_mask, window_of
+
+_UNSERVED_SETTINGS = {
+    "qk_clip": "it does not report the largest logit",
+    "log_max_attention_logit": "it does not report the largest logit",
+    "batch_invariant_mode": "the order of its sums depends on the batch",
+    "fp8_dot_product_attention": "it has no fp8 kernels",
+}
+
+
+class DotProductAttention(torch.nn.Module):
+    """Flash attention in the place of Megatron's class of this name, or Transformer Engine's.
+
+    It takes their arguments and has the stock class's `state_dict` keys. In a layer spec:
+
+        spec.submodules.self_attention.submodules.core_attention = DotProductAttention
+
+    The mask type, the caller's mask, the window, softcap, sink and bias all apply together.
+
+    Example:
+        >>> from megatron.core.transformer import TransformerConfig
+        >>> config = TransformerConfig(num_layers=1, hidden_size=4, num_attention_heads=1)
+        >>> layer = warpmax.megatron.DotProductAttention(config, 1, "causal", "self").eval()
+        >>> q = k = torch.zeros(2, 1, 1, 4)
+        >>> layer(q, k, torch.tensor([2.0, 4.0]).view(2, 1, 1, 1), None).flatten()
+        tensor([2., 3.])
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        layer_number: int,
+        attn_mask_type: enum.Enum | str,
+        attention_type: str,
+        attention_dropout: float | None = None,
+        softmax_scale: float | None = None,
+        cp_comm_type: str | None = None,
+        pg_collection: Any = None,
+        *,
+        k_channels: int | None = None,
+        v_channels: int | None = None,
+    ) -> None:
+        from megatron.core import parallel_state
+        from megatron.core.transformer.utils import is_layer_window_attention
+
+        super().__init__()
+        _refuse_context_parallelism(config.context_parallel_size, "context_parallel_size")
+        for name, reason in _UNSERVED_SETTINGS.items():
+            if getattr(config, name, False):
+                raise ValueError(f"config.{name} is on, and warpmax cannot serve it: {reason}")
+        mask_type_name(attn_mask_type)
+
+        self.config = config
+        self.layer_number = max(1, layer_number)
+        self.attn_mask_type = attn_mask_type
+        self.attention_type = attention_type
+        if pg_collection is None:
+            self.tp_group = parallel_state.get_tensor_model_parallel_group(check_initialized=False)
+        else:
+            self.tp_group = pg_collection.tp
+        # Query-key layer scaling divides by the layer's number and multiplies back, to keep fp16
+        # scores in range. Ours are fp32, so it has nothing to do.
+        if softmax_scale is None:
+            softmax_scale = (k_channels or config.kv_channels) ** -0.5
+        self.softmax_scale = softmax_scale
+        self.softcap = getattr(config, "attn_logit_softcapping", None)
+        windowed = is_layer_window_attention(
+            config.window_size, config.window_attn_skip_freq, layer_number
+        )
+        self.window_size = config.window_size if windowed else None
+        # A module, as in the stock class, so that code which looks for dropout finds it.
+        self.attention_dropout = torch.nn.Dropout(
+            config.attention_dropout if attention_dropout is None else attention_dropout
+        )
+        self.softmax_offset = _make_sink(config, self.tp_group)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None,
+        attn_mask_type: enum.Enum | str | None = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> Tensor:
+        """From `[S, B, H, D]` to `[S, B, H * Dv]`, or packed, from `[T, H, D]` to `[T, H * Dv]`.
+
+        Args:
+            attention_mask: True = hidden, broadcast to `[B, H, Sq, Sk]`; or the padding of the
+                queries and of the keys, `[B, 1, 1, Sq]` and `[B, 1, 1, Sk]`.
+            attn_mask_type: The constructor's if None.
+            attention_bias: Added to the scaled scores.
+            packed_seq_params: Its offsets take the place of `attention_mask`.
+        """
+        mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type
+        dropout_p = self.attention_dropout.p if self.attention_dropout.training else 0.0
+        options: dict[str, Any] = {
+            "scale": self.softmax_scale,
+            "causal": is_causal(mask_type),
+            "window": window_of(self.window_size),
+            "softcap": self.softcap,
+            "sink": None if self.softmax_offset is None else self.softmax_offset.to(query.device),
+            "dropout_p": dropout_p,
+            "deterministic": bool(self.config.deterministic_mode),
+        }
+        with self._dropout_generator(query) if dropout_p else contextlib.nullcontext():
+            if _is_packed(packed_seq_params):
+                if attention_bias is not None:
+                    raise ValueError("attention_bias got a tensor; packed sequences take none")
+                if attention_mask is not None and mask_type_name(mask_type) == "arbitrary":
+                    raise ValueError("attention_mask is arbitrary; packed sequences take none")
+                return _layouts.packed(query, key, value, packed_seq_params, **options)
+            padded_queries, hide = split_mask(attention_mask)
+            out = _layouts.sequence_first(query, key, value, hide, attention_bias, **options)
+        return out if padded_queries is None else _layouts.zero_padding(out, padded_queries)
+
+    def _dropout_generator(self, query: Tensor) -> contextlib.AbstractContextManager[object]:
+        """The stock class's choice: the generator that differs between tensor-parallel ranks."""
+        from megatron.core import tensor_parallel
+
+        tracker = tensor_parallel.get_cuda_rng_tracker()
+        if self.config.sequence_parallel or not (query.is_cuda or tracker.is_initialized()):
+            return contextlib.nullcontext()
+        return tracker.fork()
+
+    def sharded_state_dict(
+        self,
+        prefix: str = "",
+        sharded_offsets: tuple[tuple[int, int, int], ...] = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """For Megatron's distributed checkpoints: a learnable sink is split by head."""
+        from megatron.core.transformer import utils
+
+        return utils.make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True),
+            prefix,
+            {"softmax_offset": 0},
+            sharded_offsets,
+            tp_group=self.tp_group,
+            dp_cp_group=utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
+        )
+
+
+def _make_sink(config: Any, tp_group: Any) -> Tensor | None:
+    """Made where and how the stock class makes it, so that one seed gives both the same model."""
+    from megatron.core import tensor_parallel, utils
+
+    if config.softmax_type == "vanilla":
+        return None
+    if config.softmax_type not in ("off-by-one", "learnable"):
+        raise ValueError(
+            f"config.softmax_type got {config.softmax_type!r}; "
+            "it takes 'vanilla', 'off-by-one' or 'learnable'"
+        )
+    ranks = config.tensor_model_parallel_size if tp_group is None else tp_group.size()
+    sink = torch.zeros(
+        utils.divide(config.num_attention_heads, ranks),
+        dtype=config.params_dtype,
+        device=torch.cuda.current_device() if torch.cuda.is_available() else "cpu",
+    )
+    if config.softmax_type == "off-by-one":
+        return sink
+    sink = torch.nn.Parameter(sink)
+    if config.perform_initialization:
+        config.init_method(sink)
+    tensor_parallel.set_tensor_model_parallel_attributes(sink, True, 0, 1)
+    return sink
+
+
+def _is_packed(params: Any) -> bool:
+    if params is None:
+        return False
+    _refuse_context_parallelism(
+        getattr(params, "local_cp_size", None) or 1, "packed_seq_params.local_cp_size"
+    )
+    if params.qkv_format == "thd":
+        return True
+    has_offsets = params.cu_seqlens_q is not None or params.cu_seqlens_kv is not None
+    if has_offsets or params.qkv_format not in (None, "sbhd"):
+        raise ValueError(
+            f"packed_seq_params.qkv_format got {params.qkv_format!r}; "
+            "it takes 'thd', or 'sbhd' without offsets"
+        )
+    return False
+
+
+def _refuse_context_parallelism(size: int, name: str) -> None:
+    if size > 1:
+        raise ValueError(f"{name} got {size}; warpmax has no context parallelism, and takes 1")

@@ -1,0 +1,96 @@
+"""Attention over Megatron's two layouts: sequence first, and packed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import check_optional_tensors, check_tensor
+from .._attention import attention, attention_varlen
+
+
+def sequence_first(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    hide: Tensor | None,
+    bias: Tensor | None,
+    sink: Tensor | None,
+    **options: Any,
+) -> Tensor:
+    """From `[S, B, H, D]` to a contiguous `[S, B, H * Dv]`."""
+    _check_rank(4, "[sequence, batch, heads, size]", query=q, key=k, value=v)
+    check_optional_tensors(attention_mask=hide, attention_bias=bias)
+    queries, batch, heads, _ = q.shape
+    if batch > 1 and _batch_joins_heads(q, k, v, hide, bias):
+        # One sequence with B * H heads has its results in Megatron's order, so nothing is copied.
+        q, k, v = (t.flatten(1, 2).unsqueeze(0) for t in (q, k, v))
+        sink = None if sink is None else sink.repeat(batch)
+        out = attention(q, k, v, hide=hide, bias=bias, sink=sink, **options)
+    else:
+        q, k, v = (t.transpose(0, 1) for t in (q, k, v))
+        out = attention(q, k, v, hide=hide, bias=bias, sink=sink, **options)
+        out = out.transpose(0, 1).contiguous()
+    return out.view(queries, batch, heads * v.shape[-1])
+
+
+def _batch_joins_heads(q: Tensor, k: Tensor, v: Tensor, *per_score: Tensor | None) -> bool:
+    """Whether views can merge the two, and no mask or bias tells them apart."""
+    return (
+        q.shape[1] == k.shape[1] == v.shape[1]
+        and all(t.shape[2] == 1 or t.stride(1) == t.shape[2] * t.stride(2) for t in (q, k, v))
+        and all(t is None or all(size == 1 for size in t.shape[:-2]) for t in per_score)
+    )
+
+
+def zero_padding(out: Tensor, padding: Tensor) -> Tensor:
+    """`out` is `[S, B, H * Dv]`, and `padding` is `[B, 1, 1, S]`."""
+    check_tensor(padding, "attention_mask[0]")
+    shape = [out.shape[1], 1, 1, out.shape[0]]
+    if list(padding.shape) != shape or padding.dtype not in (torch.bool, torch.uint8):
+        raise ValueError(
+            f"attention_mask[0] got shape {list(padding.shape)} and {padding.dtype}; "
+            f"it takes the queries' padding, {shape} and torch.bool"
+        )
+    return out.masked_fill(padding.bool().flatten(1).T.unsqueeze(-1), 0)
+
+
+def packed(q: Tensor, k: Tensor, v: Tensor, params: Any, **options: Any) -> Tensor:
+    """From `[T, H, D]` to `[T, H * Dv]`. `params` is Megatron's `PackedSeqParams`."""
+    _check_rank(3, "[tokens, heads, size] when packed", query=q, key=k, value=v)
+    starts_q, used_q, longest_q = _slots(params, "q", len(q))
+    starts_k, used_k, longest_k = _slots(params, "kv", len(k))
+    out = attention_varlen(
+        q,
+        k,
+        v,
+        starts_q,
+        starts_k,
+        longest_q,
+        longest_k,
+        seqused_q=used_q,
+        seqused_k=used_k,
+        **options,
+    )
+    return out.flatten(1)
+
+
+def _slots(params: Any, side: str, tokens: int) -> tuple[Tensor, Tensor | None, int]:
+    """Where sequences start, how long they are if padding follows them, and a bound on that."""
+    offsets = getattr(params, f"cu_seqlens_{side}")
+    check_tensor(offsets, f"packed_seq_params.cu_seqlens_{side}")
+    longest = getattr(params, f"max_seqlen_{side}")
+    if isinstance(longest, Tensor):
+        longest = int(longest) if longest.is_cpu else None  # reading a GPU's would synchronise
+    longest = tokens if longest is None else longest
+    padded = getattr(params, f"cu_seqlens_{side}_padded")
+    if padded is None or padded is offsets:
+        return offsets, None, longest
+    return padded, offsets.diff(), longest
+
+
+def _check_rank(rank: int, layout: str, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        check_tensor(tensor, name)
+        if tensor.dim() != rank:
+            raise ValueError(f"{name} got shape {list(tensor.shape)}; it takes {layout}")
