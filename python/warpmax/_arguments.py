@@ -23,6 +23,23 @@ def check_optional_tensors(**values: object) -> None:
             check_tensor(value, name)
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    """Without importing DTensor, which is slow to load."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def check_operands(first: Tensor, **values: Any) -> None:
+    """Each is None or a tensor, and a DTensor only if `first` is one."""
+    for name, value in values.items():
+        if value is not None and type(value) is not Tensor:
+            check_tensor(value, name)
+            if is_dtensor(value) and not is_dtensor(first):
+                raise TypeError(
+                    f"{name} got a DTensor; it takes one only if the first argument is one. "
+                    f"Pass {name}.to_local() or {name}.full_tensor()"
+                )
+
+
 def check_flag(value: bool, name: str) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} got {type(value).__name__}; it takes True or False")
@@ -85,7 +102,7 @@ def score_options(
     if softcap is not None:
         softcap = number(softcap, "softcap")
     if hide is not None or bias is not None or alibi_slopes is not None or sink is not None:
-        check_optional_tensors(hide=hide, bias=bias, alibi_slopes=alibi_slopes, sink=sink)
+        check_operands(like, hide=hide, bias=bias, alibi_slopes=alibi_slopes, sink=sink)
         if alibi_slopes is not None and alibi_slopes.requires_grad:
             raise ValueError(
                 "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="

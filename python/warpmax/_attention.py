@@ -120,7 +120,13 @@ def attention_varlen(
     q, k, v, _ = _inputs(q, k, v, None)
     _arguments.check_tensor(cu_seqlens_q, "cu_seqlens_q")
     _arguments.check_tensor(cu_seqlens_k, "cu_seqlens_k")
-    _arguments.check_optional_tensors(seqused_q=seqused_q, seqused_k=seqused_k)
+    _arguments.check_operands(
+        q,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+    )
     packing = (
         cu_seqlens_q,
         cu_seqlens_k,
@@ -149,9 +155,11 @@ def _inputs(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Checked to be tensors, and cast as autocast does for PyTorch's attention."""
-    _arguments.check_tensor(q, "q")
-    _arguments.check_tensor(k, "k")
-    _arguments.check_tensor(v, "v")
+    if not (type(q) is type(k) is type(v) is Tensor):
+        _arguments.check_tensor(q, "q")
+        _arguments.check_tensor(k, "k")
+        _arguments.check_tensor(v, "v")
+        _arguments.check_operands(q, k=k, v=v)
     device = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return q, k, v, bias
@@ -183,9 +191,12 @@ def _attend(
     _arguments.check_flag(deterministic, "deterministic")
     _arguments.check_flag(return_lse, "return_lse")
     _arguments.check_flag(return_probs, "return_probs")
-    out, lse, probs = _attention_autograd.attention(
-        q, k, v, packing, options, deterministic, return_lse, return_probs
-    )
+    call = _attention_autograd.attention
+    if type(q) is not Tensor and _arguments.is_dtensor(q):
+        from . import _dtensor
+
+        call = _dtensor.attention
+    out, lse, probs = call(q, k, v, packing, options, deterministic, return_lse, return_probs)
     if return_probs:
         return (out, lse, probs) if return_lse else (out, probs)
     return (out, lse) if return_lse else out

@@ -78,7 +78,12 @@ def softmax(
         y = softmax(x.movedim(dim, -1), dtype=dtype, scale=scale, hide=hide, bias=bias)
         return y.movedim(-1, dim).contiguous()
 
-    y = _autograd.softmax(x, options, kernel_dtype)
+    if type(x) is not Tensor and _arguments.is_dtensor(x):
+        from . import _dtensor
+
+        y = _dtensor.softmax(x, options, kernel_dtype)
+    else:
+        y = _autograd.softmax(x, options, kernel_dtype)
     return y if dtype is None else y.to(dtype)
 
 
@@ -122,7 +127,7 @@ def softmax_(
     """
     _arguments.check_tensor(x, "x")
     _arguments.check_optional_tensors(hide=hide, bias=bias)
-    _refuse_gradients("softmax_", "softmax", x=x, bias=bias)
+    _check_in_place("softmax_", "softmax", x=x, hide=hide, bias=bias)
     band = _arguments.band(causal, window, align)
     _ops.softmax_in_place(x, hide, bias, _arguments.number(scale, "scale"), *band)
     return x
@@ -143,19 +148,26 @@ def softmax_backward(
     _arguments.check_tensor(y, "y")
     scale = _arguments.number(scale, "scale")
     if out is None:
-        return _autograd.softmax_backward(grad, y, None, _ops.Options(scale=scale))[0]
+        options = _ops.Options(scale=scale)
+        if _arguments.is_dtensor(grad) or _arguments.is_dtensor(y):
+            from . import _dtensor
+
+            return _dtensor.softmax_backward(grad, y, options)
+        return _autograd.softmax_backward(grad, y, None, options)[0]
     _arguments.check_tensor(out, "out")
-    _refuse_gradients("softmax_backward with out=", "it without out=", grad=grad, y=y, out=out)
+    _check_in_place("softmax_backward with out=", "it without out=", grad=grad, y=y, out=out)
     _ops.softmax_backward_into(grad, y, scale, out)
     return out
 
 
-def _refuse_gradients(caller: str, alternative: str, **tensors: Tensor | None) -> None:
+def _check_in_place(caller: str, alternative: str, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is not None and (
-            (torch.is_grad_enabled() and tensor.requires_grad)
-            or forward_ad.unpack_dual(tensor).tangent is not None
-        ):
+        if tensor is None:
+            continue
+        if type(tensor) is not Tensor and _arguments.is_dtensor(tensor):
+            raise TypeError(f"{name} got a DTensor, and {caller} takes none; call {alternative}")
+        needs_gradient = torch.is_grad_enabled() and tensor.requires_grad
+        if needs_gradient or forward_ad.unpack_dual(tensor).tangent is not None:
             raise ValueError(
                 f"{name} requires a gradient, and {caller} has none; call {alternative}, "
                 "or run under torch.no_grad()"
