@@ -257,6 +257,19 @@ def test_models_that_read_the_mask_stay_right(attention_calls, kind, padding):
 
 
 @pytest.mark.filterwarnings("ignore:This model reads")
+def test_an_edit_of_the_mask_counts():
+    def hide_a_key(layer, arguments, keywords):
+        keywords["attention_mask"][..., 3] = -torch.inf
+
+    models = pair("llama")
+    for model in models:
+        model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    with torch.no_grad():
+        inputs = batch()
+        torch.testing.assert_close(*(m(**inputs).logits for m in models), rtol=0, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:This model reads")
 def test_the_mask_moves_and_casts_as_a_tensor_does():
     arguments = torch.zeros(2, TOKENS, 1), batch(padding="left")["attention_mask"], None
     ours, eager = (

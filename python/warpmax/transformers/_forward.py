@@ -61,6 +61,8 @@ def attention_forward(
     hide = None
     documents = _given_documents(others, q, k)
     if isinstance(attention_mask, Mask):
+        attention_mask = attention_mask.current()
+    if isinstance(attention_mask, Mask):
         mask = attention_mask
         _check_fits(mask, queries, keys)
         if mask.may_be_packed and documents is None and others.get("use_cache") is False:

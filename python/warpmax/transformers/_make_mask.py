@@ -37,6 +37,7 @@ def make_mask(
     attention_mask: Tensor | Mask | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
     **_: Any,
@@ -47,6 +48,8 @@ def make_mask(
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
 
     rule = _recognised(mask_function)
+    if rule and rule.right == 0 and q_length == 1 and not allow_is_causal_skip:
+        rule = None  # decoding that may be compiled: one row is small, and alike in every step
     band = rule and _band(rule, q_offset, kv_offset, q_length, kv_length)
     if rule and band:
         if rule.document_ids is None:
@@ -135,7 +138,7 @@ def _band(
     if left is None and right is None:
         return (None, None), "bottom_right"
     if isinstance(q_offset, Tensor):  # a static cache counts on the device
-        if queries == 1 or is_tracing(q_offset):
+        if is_tracing(q_offset):
             return None
         q_offset = int(q_offset)
     # A static cache has empty slots after the last query's key.
@@ -145,10 +148,7 @@ def _band(
         align = "top_left"
         left = None if left is None else left - shift
         right = None if right is None else right + shift
-    # One query's matrix is small, and a bound that moves would recompile each step of decoding.
-    if (queries == 1 and align == "top_left") or min(left or 0, right or 0) < 0:
-        return None
-    return (left, right), align
+    return None if min(left or 0, right or 0) < 0 else ((left, right), align)
 
 
 def _padding(keep: Tensor | None, kv_offset: int, keys: int) -> Tensor | None:

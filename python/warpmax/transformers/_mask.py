@@ -87,15 +87,19 @@ class Mask:
     def to(self, *arguments: Any, **options: Any) -> "Mask | Tensor":
         """A model that is split across devices moves each layer's arguments."""
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options)
-        if target.dtype != self.dtype:
+        if target.dtype != self.dtype or self._matrix is not None:
             return self.matrix().to(target)
         if target.device == self.device:
             return self
         moved = copy.copy(self)
-        moved.device, moved.packed, moved._matrix = target.device, None, None
+        moved.device, moved.packed = target.device, None
         moved.hide = None if self.hide is None else self.hide.to(target.device)
         moved.documents = None if self.documents is None else self.documents.to(target.device)
         return moved
+
+    def current(self) -> "Mask | Tensor":
+        """The matrix once the model has had it, as it may have written to it."""
+        return self if self._matrix is None else self._matrix
 
     def matrix(self) -> Tensor:
         """0 where visible, and the lowest number where hidden."""
@@ -137,6 +141,7 @@ class Mask:
     __add__, __radd__ = _on_the_matrix("__add__"), _on_the_matrix("__radd__")
     __sub__, __rsub__ = _on_the_matrix("__sub__"), _on_the_matrix("__rsub__")
     __mul__, __rmul__ = _on_the_matrix("__mul__"), _on_the_matrix("__rmul__")
+    __truediv__, __neg__ = _on_the_matrix("__truediv__"), _on_the_matrix("__neg__")
     __eq__, __ne__ = _on_the_matrix("__eq__"), _on_the_matrix("__ne__")
     __lt__, __le__ = _on_the_matrix("__lt__"), _on_the_matrix("__le__")
     __gt__, __ge__ = _on_the_matrix("__gt__"), _on_the_matrix("__ge__")
