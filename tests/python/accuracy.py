@@ -103,6 +103,12 @@ def check_softmax(x, *, grad=None, dropout_p=0.0, dtype=None, **options):
         return warpmax.softmax(**arguments, dtype=dtype, dropout_p=dropout_p)
 
     y, got = _gradients(ours, grad, x, options)
+    assert_softmax(y, got, x, grad, factor, dtype, **options)
+    return y
+
+
+def assert_softmax(y, got, x, grad, factor, dtype=None, **options):
+    """`got` holds the gradients by name."""
     assert y.dtype == (dtype or x.dtype)
     assert y.is_contiguous()
     assert_probabilities(y, x, factor, **options)
@@ -116,7 +122,7 @@ def check_softmax(x, *, grad=None, dropout_p=0.0, dtype=None, **options):
     )
     if x.numel() == 0:
         assert all(torch.equal(got[name], plain[name]) for name in got)
-        return y
+        return
 
     # Every gradient is a sum of the terms y * grad and p * sum(y * grad).
     summands = (exact_y * grad.double()).abs()
@@ -140,7 +146,6 @@ def check_softmax(x, *, grad=None, dropout_p=0.0, dtype=None, **options):
         assert error <= bound, f"the gradient of {name} is off by {error:.3g}, over {bound:.3g}"
     score_options = {k: v for k, v in wide_options.items() if k != "sink"}
     assert not got["x"][_reference.scores(wide, **score_options) == -torch.inf].any()
-    return y
 
 
 def randn(*shape, device, dtype=torch.float32, spread=3.0):

@@ -1,9 +1,15 @@
 """Options that the tests of attention and of its gradients share."""
 
+import pytest
 import torch
-from accuracy import ALL_TYPES, HALF_TYPES, randn, random_mask
-from attention_accuracy import make_qkv
-from hypothesis import strategies as st
+from accuracy import randn, random_mask
+
+# Narrows the `backend` fixture.
+each_gpu_kernel = pytest.mark.parametrize(
+    "backend",
+    [pytest.param(name, marks=pytest.mark.cuda) for name in ("sm90", "sm80")],
+    indirect=True,
+)
 
 # For scores of shape [2, 3, 300, 272].
 OPTIONS = {
@@ -44,25 +50,3 @@ def every_option(device, dtype, batch, heads, queries, keys):
         "sink": randn(heads, device=device),
         "dropout_p": 0.1,
     }
-
-
-def option_mixes(draw, device):
-    """Hypothesis's choice of q, k and v, and of options for them."""
-    torch.manual_seed(draw(st.integers(0, 999)))
-    dtype = draw(st.sampled_from([*HALF_TYPES, *ALL_TYPES]))
-    batch, key_heads, group = (draw(st.integers(1, 3)) for _ in range(3))
-    lengths = st.integers(1, 400) | st.integers(1, 25).map(lambda n: 16 * n)
-    queries, keys, heads = draw(lengths), draw(lengths), key_heads * group
-    sizes = st.integers(1, 256) | st.sampled_from([64, 128])
-    qkv = make_qkv(device, dtype, batch, queries, keys, heads, key_heads, draw(sizes), draw(sizes))
-    if draw(st.booleans()):
-        order = [*draw(st.permutations(range(3))), 3]
-        qkv = [t.permute(order).contiguous().movedim((0, 1, 2, 3), order) for t in qkv]
-
-    options = every_option(device, dtype, batch, heads, queries, keys)
-    bound = st.none() | st.integers(0, 300)
-    options["window"] = draw(bound), draw(bound)
-    options["align"] = "top_left"
-    options["scale"] = draw(st.sampled_from([0.2, -0.1, 0.01]))
-    chosen = draw(st.sets(st.sampled_from(list(options))))
-    return qkv, {name: options[name] for name in sorted(chosen)}

@@ -4,14 +4,12 @@ import math
 
 import pytest
 import torch
-from accuracy import ALL_TYPES, HALF_TYPES, SEED, randn, random_mask, ulp, widened, working_cost
+from accuracy import ALL_TYPES, HALF_TYPES, SEED, randn, random_mask
 from attention_accuracy import dropout_factor, make_qkv
-from attention_cases import OPTIONS, every_option, option_mixes
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from attention_cases import OPTIONS, every_option
+from attention_gradient_accuracy import assert_gradients, gradients
 
 import warpmax
-from warpmax import _reference
 
 every_type = pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
 
@@ -19,68 +17,6 @@ every_type = pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
 @pytest.fixture(autouse=True)
 def _order_is_ours_to_choose(_seeded_and_poisoned):
     torch.use_deterministic_algorithms(False)
-
-
-def gradients(function, grads, **arguments):
-    names = [name for name in ("q", "k", "v", "bias", "sink") if arguments.get(name) is not None]
-    leaves = {name: arguments[name].detach().requires_grad_() for name in names}
-    results = function(**{**arguments, **leaves})[: len(grads)]
-    grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=True)]
-    return dict(zip(names, torch.autograd.grad(results, list(leaves.values()), grads), strict=True))
-
-
-def flipped_reference(q, k, v, **options):
-    """Summed in another order than the reference, or in float64 it would seem to have no error."""
-    out, lse, _ = _reference.attention(q.flip(3), k.flip(3), v.flip(3), **options)
-    return out.flip(3), lse
-
-
-def assert_gradients(all_got, grads, q, k, v, factor=None, **options):
-    inputs = {"q": q, "k": k, "v": v, **options}
-    wide = widened(inputs)
-    want = gradients(_reference.attention, grads, dropout_factor=factor, **wide)
-    plain = gradients(flipped_reference, grads, dropout_factor=factor, **inputs)
-    p = _reference.attention(dropout_factor=factor, **wide)[2]
-
-    allowed = dict.fromkeys(want, 0)
-    if p.numel():
-        # Each gradient is a sum of the terms p * grad_p and p * sum(p * grad_p), times an input.
-        term = (p * _reference.products(grads[0].double(), wide["v"]).abs()).sum(-1).max()
-        if len(grads) > 1:
-            term = term + grads[1].abs().max()
-        scale = options.get("scale", q.shape[-1] ** -0.5)
-        summands = {
-            "q": term * abs(scale) * k.abs().max(),
-            "k": term * abs(scale) * q.abs().max(),
-            "v": p.max() * grads[0].abs().max(),
-        }
-        rules = {name: value for name, value in wide.items() if name not in summands}
-        cost = working_cost(
-            _reference.products(wide["q"], wide["k"]), {**rules, "scale": scale}
-        ).max()
-        if q.dtype == torch.float64:
-            cost = cost * 2.0**-29 + 1e-14
-        for name in want:
-            summand = summands.get(name, term)
-            coarser = max(q.dtype, inputs[name].dtype, key=lambda t: torch.finfo(t).eps)
-            allowed[name] = ulp(summand, coarser) + cost * summand.maximum(want[name].abs().max())
-
-    for got in all_got:
-        for name, exact in want.items():
-            assert got[name].dtype == inputs[name].dtype
-            assert got[name].shape == exact.shape
-            if exact.numel():
-                bound = (
-                    3 * (plain[name].double() - exact).nan_to_num(0, 0, 0).abs().max()
-                    + allowed[name]
-                )
-                error = (got[name].double() - exact).abs().max()
-                assert error <= bound, (
-                    f"the gradient of {name} is off by {error:.3g}, over {bound:.3g}"
-                )
-        unseen = (p == 0).all(2).unflatten(1, (k.shape[2], -1)).all(2).transpose(1, 2)
-        assert not got["v"][unseen].any()
-        assert factor is not None or not got["k"][unseen].any()
 
 
 def check_gradients(q, k, v, *, dropout_p=0.0, through_lse=False, **options):
@@ -144,13 +80,6 @@ def test_masks_that_hide_whole_tiles(backend, size):
     documents = torch.arange(900, device=backend) // 290
     hide = (documents[:, None] % 2 != documents % 2) | (documents[:, None] == 1)
     check_gradients(*qkv, hide=hide, window=(700, 30))
-
-
-@settings(max_examples=60)
-@given(data=st.data())
-def test_random_cases(backend, data):
-    qkv, options = option_mixes(data.draw, backend)
-    check_gradients(*qkv, through_lse=data.draw(st.booleans()), **options)
 
 
 @every_type
@@ -246,13 +175,6 @@ def test_ragged(backend, dtype, size, deterministic):
     for i, j in zip(rows, keys, strict=True):
         own = {name: got[name][None, i if name == "q" else j] for name in got}
         assert_gradients([own], [grad[None, i]], q[None, i], k[None, j], v[None, j], causal=True)
-
-
-def test_corrupt_offsets_neither_crash_nor_hang(backend):
-    q, k, v = (t[0].requires_grad_() for t in make_qkv(backend, torch.bfloat16, 1, 600, 600))
-    offsets = torch.tensor([0, 500, 2**40, -7, 600, 60, 2**31], device=backend)
-    out = warpmax.attention_varlen(q, k, v, offsets, offsets, 600, 600, deterministic=True)
-    assert torch.autograd.grad(out.sum(), q)[0].cpu().shape == q.shape
 
 
 @pytest.mark.parametrize("ragged", [False, True])

@@ -4,9 +4,7 @@ import pytest
 import torch
 from accuracy import ALL_TYPES, HALF_TYPES, randn, random_mask
 from attention_accuracy import check_attention, make_qkv
-from attention_cases import OPTIONS, every_option, option_mixes
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from attention_cases import OPTIONS, every_option
 
 import warpmax
 
@@ -92,10 +90,3 @@ def test_hidden_tiles_are_not_read(backend):
     want = check_attention(q, k, v, hide=hide)
     v[:, hide] = torch.nan
     assert torch.equal(warpmax.attention(q, k, v, hide=hide), want)
-
-
-@settings(max_examples=120)
-@given(data=st.data())
-def test_random_cases(backend, data):
-    qkv, options = option_mixes(data.draw, backend)
-    check_attention(*qkv, probs=data.draw(st.booleans()), **options)

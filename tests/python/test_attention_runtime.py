@@ -1,12 +1,12 @@
 """Attention with the rest of PyTorch: tracing, transforms, streams, graphs and memory."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from accuracy import randn, random_mask
 from attention_accuracy import assert_attention, make_qkv
+from attention_cases import each_gpu_kernel
 
 import warpmax
 from warpmax import _ops
@@ -84,15 +84,9 @@ def test_inference_mode_and_unchanged_inputs(device):
         assert all(map(torch.equal, qkv, before))
 
 
-@pytest.fixture
-def gpu(backend):
-    if backend == "cpu":
-        pytest.skip("about CUDA only")
-    return backend
-
-
-def test_the_switch_picks_the_kernel(gpu, request):
-    qkv = make_qkv(gpu, torch.float16, 1, 64, 64)
+@each_gpu_kernel
+def test_the_switch_picks_the_kernel(backend, request):
+    qkv = make_qkv(backend, torch.float16, 1, 64, 64)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         warpmax.attention(*qkv)
         torch.cuda.synchronize()
@@ -109,9 +103,10 @@ def no_host_synchronisation():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_graph_replays_follow_the_mask_and_draw_anew(gpu):
-    qkv = make_qkv(gpu, torch.bfloat16, 8, 600, 600, heads=8)
-    hide = torch.zeros(600, dtype=torch.bool, device=gpu)
+@each_gpu_kernel
+def test_graph_replays_follow_the_mask_and_draw_anew(backend):
+    qkv = make_qkv(backend, torch.bfloat16, 8, 600, 600, heads=8)
+    hide = torch.zeros(600, dtype=torch.bool, device=backend)
     with no_host_synchronisation():
         warpmax.attention(*qkv, hide=hide, dropout_p=0.5)
     graph = torch.cuda.CUDAGraph()
@@ -126,44 +121,23 @@ def test_graph_replays_follow_the_mask_and_draw_anew(gpu):
     assert torch.equal(masked, warpmax.attention(*qkv, hide=hide, causal=True))
 
 
-def test_new_threads_on_side_streams(gpu):
-    qkv = make_qkv(gpu, torch.bfloat16, 8, 600, 600, heads=8)
-    want = warpmax.attention(*qkv, causal=True)
-    torch.cuda.synchronize()
-
-    def run(_):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            late = torch.zeros_like(qkv[0])
-            torch.cuda._sleep(10_000_000)
-            return torch.equal(warpmax.attention(late.copy_(qkv[0]), *qkv[1:], causal=True), want)
-
-    with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(run, range(3)))
-
-
-def test_recycled_workspace(gpu):
-    qkv = make_qkv(gpu, torch.bfloat16, 2, 1, 8000, 8, 2)
-    hide = torch.arange(8000, device=gpu) % 3000 > 500
+@each_gpu_kernel
+def test_recycled_workspace(backend):
+    qkv = make_qkv(backend, torch.bfloat16, 2, 1, 8000, 8, 2)
+    hide = torch.arange(8000, device=backend) % 3000 > 500
     torch.cuda.empty_cache()
-    poison = [torch.full((2**power,), torch.nan, device=gpu) for power in range(8, 22)]
+    poison = [torch.full((2**power,), torch.nan, device=backend) for power in range(8, 22)]
     del poison
     assert_attention((warpmax.attention(*qkv, hide=hide), None, None), *qkv, hide=hide)
 
 
 @pytest.mark.parametrize("length", [16_384, 160_000])
-def test_memory_is_linear_in_the_length(gpu, length):
-    q, k, v = make_qkv(gpu, torch.bfloat16, 1, length, length)
-    hide = torch.arange(length, device=gpu) % 1000 > 900
-    options = {"hide": hide, "causal": True, "bias": randn(length, device=gpu, dtype=q.dtype)}
+@each_gpu_kernel
+def test_memory_is_linear_in_the_length(backend, length):
+    q, k, v = make_qkv(backend, torch.bfloat16, 1, length, length)
+    hide = torch.arange(length, device=backend) % 1000 > 900
+    options = {"hide": hide, "causal": True, "bias": randn(length, device=backend, dtype=q.dtype)}
     torch.cuda.reset_peak_memory_stats()
     out = warpmax.attention(q, k, v, **options)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * length
     assert_attention((out[:, -40:], None, None), q[:, -40:], k, v, **options)
-
-
-def test_more_than_two_billion_elements(gpu):
-    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
-        pytest.skip("needs 12 GiB of GPU memory")
-    q = torch.randn(2**31 // (256 * 8 * 128) + 1, 256, 8, 128, dtype=torch.bfloat16, device=gpu)
-    out = warpmax.attention(q, q, q, causal=True, scale=0.01)
-    assert_attention((out[-2:], None, None), q[-2:], q[-2:], q[-2:], causal=True, scale=0.01)

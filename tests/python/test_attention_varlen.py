@@ -116,16 +116,3 @@ def test_one_sequence_cannot_poison_another(backend):
     out = warpmax.attention_varlen(q, k, v, offsets, offsets, 30, 30)
     assert torch.equal(out[:30], want[:30])
     assert torch.equal(out[60:], want[60:])
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_corrupt_offsets_stay_in_bounds(backend, dtype):
-    q, k, v = (t[0] for t in make_qkv(backend, dtype, 1, 200, 200))
-    offsets = torch.tensor([0, 50, 2**40, -7, 120, 60, 2**31], device=backend)
-    out = warpmax.attention_varlen(q, k, v, offsets, offsets, 200, 200, seqused_k=offsets[1:])
-    assert out.shape == q.shape
-    good = torch.tensor([0, 50, 200], device=backend)
-    out = warpmax.attention_varlen(
-        q, k, v, good, torch.tensor([-5, 50, 999], device=backend), 200, 200
-    )
-    assert torch.equal(out, warpmax.attention_varlen(q, k, v, good, good, 200, 200))

@@ -1,83 +1,136 @@
-"""Seeded Hypothesis cases over shapes, strides, types and mixes of options."""
+"""Seeded random cases over shapes, strides, types and options, forward and backward.
 
+`WARPMAX_SEEDS=first:end` chooses the seeds, and `WARPMAX_SEEDS=seed` one alone. Inputs and the
+reference are made on the CPU, so a seed means the same everywhere and many workers can share a GPU.
+"""
+
+import os
+import random
+
+import accuracy
+import attention_accuracy
+import pytest
 import torch
-from accuracy import ALL_TYPES, HALF_TYPES, check_softmax, randn, random_mask
+from attention_gradient_accuracy import assert_gradients
+from guard_bands import bytes_of, moved, run_guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_cases import chance, dense_case, ragged_case, softmax_case, unused_tokens
 
-KEYS = st.one_of(st.integers(1, 70), st.integers(71, 1200), st.integers(1201, 9000))
-BOUND = st.none() | st.integers(0, 300)
+import warpmax
+
+IN_PLACE_ARGUMENTS = {"x", "scale", "hide", "bias", "causal", "window", "align"}
 
 
-def laid_out(draw, tensor):
-    """The same values, in memory that is permuted, padded, stepped or offset. The gaps hold NaN."""
-    if tensor.dim() == 0 or draw(st.booleans()):
-        return tensor
-    order = draw(st.just(list(range(tensor.dim()))) | st.permutations(range(tensor.dim())))
-    permuted = tensor.permute(order)
-    start, step, pad = draw(
-        st.tuples(st.integers(0, 9), st.sampled_from([1, 1, 2]), st.integers(0, 9))
+def chosen_seeds():
+    first, _, end = os.environ.get("WARPMAX_SEEDS", "0:300").partition(":")
+    return range(int(first), int(end or int(first) + 1))
+
+
+def describe(**arguments):
+    """pytest shows this for a case that fails."""
+    for name, value in arguments.items():
+        is_tensor = torch.is_tensor(value)
+        print(name, *((value.dtype, list(value.shape), value.stride()) if is_tensor else [value]))
+
+
+def check_in_place(device, x, **options):
+    there = moved(x, device)
+    warpmax.softmax_(there, **{name: moved(value, device) for name, value in options.items()})
+    y = moved(there, "cpu")
+    accuracy.assert_probabilities(y, x, **options)
+    assert torch.equal(bytes_of(y.copy_(x)), bytes_of(x)), "a gap between rows was written to"
+
+
+def check_softmax(rng, device):
+    grad, arguments = softmax_case(rng)
+    describe(**arguments)
+    x = arguments["x"]
+    (y,), got = run_guarded(warpmax.softmax, device, [grad], **arguments)
+    if set(arguments) <= IN_PLACE_ARGUMENTS and 0 not in x.stride():
+        check_in_place(device, **arguments)
+    factor = accuracy.dropout_factor(x.shape, arguments.pop("dropout_p", 0), device).cpu()
+    accuracy.assert_softmax(y, got, grad=grad, factor=factor, **arguments)
+
+
+def run_attention(rng, function, device, grads, **arguments):
+    kernel = rng.choice(["default", "default", "sm80"])
+    arguments |= {"deterministic": chance(rng, 0.4), "return_lse": True}
+    describe(kernel=kernel, **arguments)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WARPMAX_ATTENTION_KERNEL", kernel)
+        return run_guarded(function, device, grads, **arguments)
+
+
+def attention_factor(shape, options, device):
+    factor = attention_accuracy.dropout_factor(shape, options.pop("dropout_p", 0), device)
+    return factor if factor is None else factor.cpu()
+
+
+def check_dense(rng, device):
+    grads, tokens, options = dense_case(rng)
+    results, got = run_attention(
+        rng, warpmax.attention, device, grads, **tokens, **options, return_probs=chance(rng, 0.2)
     )
-    end = start + permuted.shape[-1] * step
-    gap = torch.nan if tensor.is_floating_point() else 1
-    view = permuted.new_full((*permuted.shape[:-1], end + pad), gap)[..., start:end:step]
-    return view.copy_(permuted).permute([order.index(dim) for dim in range(tensor.dim())])
+    factor = attention_factor((*results[1].shape, tokens["k"].shape[1]), options, device)
+    attention_accuracy.assert_attention((*results, None)[:3], **tokens, factor=factor, **options)
+    assert_gradients([got], grads, **tokens, factor=factor, **options)
 
 
-def broadcast_shape(draw, shape):
-    sizes = [size if draw(st.booleans()) else 1 for size in shape[:-1]]
-    sizes.append(shape[-1] if draw(st.integers(0, 7)) else 1)
-    return sizes[draw(st.integers(0, len(shape) - 1)) :]
+def check_ragged(rng, device):
+    """Against a dense batch, padded on the side that leaves each sequence its own diagonal."""
+    grads, tokens, options, packing, spans = ragged_case(rng)
+    (out, lse), got = run_attention(
+        rng, warpmax.attention_varlen, device, grads, **tokens, **options, **packing
+    )
+    sides = {"q": "q", "k": "k", "v": "k"}
+    unused = {side: unused_tokens(spans[side], len(tokens[side])) for side in "qk"}
+    assert not out[unused["q"]].any()
+    assert (lse[:, unused["q"]] == -torch.inf).all()
+    assert not any(got[name][unused[side]].any() for name, side in sides.items())
+
+    def place(side, span):
+        length = span.stop - span.start
+        first = 0 if "align" in options else packing[f"max_seqlen_{side}"] - length
+        return slice(first, first + length)
+
+    def padded(tensor, side, fill=0):
+        shape = len(spans[side]), packing[f"max_seqlen_{side}"], *tensor.shape[1:]
+        dense = tensor.new_empty(shape).copy_(torch.as_tensor(fill))
+        for sequence, span in zip(dense, spans[side], strict=True):
+            sequence[place(side, span)] = tensor[span]
+        return dense
+
+    no_query, no_key = (padded(unused[side], side, True) for side in "qk")
+    options["hide"] = no_query[:, None, :, None] | no_key[:, None, None, :]
+    lse = padded(lse.T, "q", options.get("sink", -torch.inf)).mT
+    factor = attention_factor((*lse.shape, no_key.shape[1]), options, device)
+    if factor is not None:
+        for sequence, rows, keys in zip(factor, spans["q"], spans["k"], strict=True):
+            shifts = place("q", rows).start, place("k", keys).start
+            sequence.copy_(sequence.roll(shifts, (1, 2)))
+    tokens = {name: padded(tokens[name], side) for name, side in sides.items()}
+    got |= {name: padded(got[name], side) for name, side in sides.items()}
+    grads = [padded(grads[0], "q"), *(padded(grad.T, "q").mT for grad in grads[1:])]
+    results = padded(out, "q"), lse, None
+    attention_accuracy.assert_attention(results, **tokens, factor=factor, **options)
+    assert_gradients([got], grads, **tokens, factor=factor, **options)
 
 
-@st.composite
-def cases(draw, device):
-    torch.manual_seed(draw(st.integers(0, 2**31)))
-    shape = (*draw(st.lists(st.integers(1, 4), max_size=4)), draw(KEYS))
-    dtype = draw(st.sampled_from(ALL_TYPES))
-    batch, heads = (1, 1, 1, *shape)[-4:-2]
-
-    def hide():
-        mask = random_mask(*broadcast_shape(draw, shape), device=device)
-        return laid_out(draw, mask.to(draw(st.sampled_from([torch.bool, torch.uint8]))))
-
-    def bias():
-        bias_type = draw(st.sampled_from([dtype, torch.float32]))
-        values = randn(*broadcast_shape(draw, shape), device=device, dtype=bias_type)
-        minus_infinity = random_mask(*values.shape, device=device, share=0.05)
-        return laid_out(draw, values.masked_fill(minus_infinity, -torch.inf))
-
-    def slopes():
-        return torch.rand(draw(st.sampled_from([(heads,), (batch, heads)])), device=device) / 8
-
-    makers = {
-        "scale": lambda: draw(st.sampled_from([0.125, 0.3, 2.0, 0.0, -0.7])),
-        "hide": hide,
-        "bias": bias,
-        "causal": lambda: True,
-        "window": lambda: draw(st.tuples(BOUND, BOUND)),
-        "align": lambda: "top_left",
-        "softcap": lambda: draw(st.sampled_from([0.5, 5.0, 50.0])),
-        "alibi_slopes": slopes,
-        "sink": lambda: randn(
-            heads, device=device, dtype=draw(st.sampled_from([dtype, torch.float32]))
-        ),
-        "dropout_p": lambda: draw(st.sampled_from([0.1, 0.5, 1.0])),
-        "dtype": lambda: torch.float32 if dtype in HALF_TYPES else dtype,
-    }
-    options = {
-        name: makers[name]() for name in sorted(draw(st.sets(st.sampled_from(list(makers)))))
-    }
-    x = laid_out(draw, randn(*shape, device=device, dtype=dtype))
-    grad = laid_out(draw, randn(*shape, device=device, dtype=options.get("dtype", dtype)))
-    return x, grad, options
+def check_case(rng, device):
+    torch.use_deterministic_algorithms(False)  # the case chooses
+    torch.manual_seed(rng.randrange(2**31))
+    rng.choice([check_softmax, check_softmax, check_dense, check_dense, check_ragged])(rng, device)
 
 
-@settings(max_examples=500)
-@given(data=st.data())
-def test_random_case(device, data):
-    x, grad, options = data.draw(cases(device))
-    inputs = [x, grad, *filter(torch.is_tensor, options.values())]
-    before = [tensor.clone() for tensor in inputs]
-    check_softmax(x, grad=grad, **options)
-    assert all(map(torch.equal, inputs, before))
+@pytest.mark.parametrize("seed", chosen_seeds())
+def test_seeded_case(device, seed):
+    print(f"To run it alone: WARPMAX_SEEDS={seed} pytest {__file__} -k 'seeded_case and {device}'")
+    check_case(random.Random(seed), device)
+
+
+@settings(max_examples=30)
+@given(rng=st.randoms())
+def test_case_that_hypothesis_chooses(device, rng):
+    """It favours the ends of each range, and shrinks a case that fails."""
+    check_case(rng, device)

@@ -1,0 +1,197 @@
+"""Launches every compiled kernel, and each loop in it, on small inputs: work for compute-sanitizer.
+
+Usage: every_kernel.py DEVICE GROUP...
+
+Inputs are made and results are read on the CPU, so that the tool sees few of PyTorch's kernels.
+"""
+
+import functools
+import os
+import sys
+from unittest import mock
+
+import torch
+from accuracy import HALF_TYPES
+from guard_bands import differentiate
+from random_cases import TUNED_SIZES
+
+import warpmax
+
+# In vectors: each warp shape of softmax/plan.h, both block shapes, and a cluster.
+ROW_VECTORS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 288, 2048]
+LARGEST_CLUSTER_KEYS = 131_072  # longer rows are streamed
+BACKWARD_SIZES = (64, 128, 256)
+
+
+@functools.cache
+def _pool(dtype):
+    return torch.randn(2**16).to(dtype)
+
+
+def numbers(*shape, device, dtype):
+    count = torch.Size(shape).numel()
+    return _pool(dtype).repeat(count // 2**16 + 1)[:count].view(shape).to(device)
+
+
+def mask(*shape, device):
+    return (numbers(*shape, device="cpu", dtype=torch.float32) > 0.5).to(device)
+
+
+def launch(function, grad, **arguments):
+    results, gradients = differentiate(function, [grad], arguments)
+    for tensor in (*results, *gradients.values()):
+        assert not tensor.cpu().sum().isnan()  # the copy makes initcheck look at every result
+
+
+def softmax_calls(device, dtype):
+    def call(keys, *operands, **options):
+        x = numbers(5, keys, device=device, dtype=dtype)
+        grad = numbers(5, keys, device=device, dtype=options.get("dtype", dtype))
+        if "hide" in operands:
+            options["hide"] = mask(5, keys, device=device)
+        if "bias" in operands:
+            options["bias"] = numbers(keys, device=device, dtype=dtype)
+        launch(warpmax.softmax, grad, x=x, **options)
+        launch(warpmax.softmax, grad, x=x, dropout_p=0.1, causal=True, **options)  # from x, not y
+
+    width = 8 if dtype in HALF_TYPES else 4
+    for vectors in ROW_VECTORS if dtype != torch.float64 else []:
+        for keys in (vectors * width, vectors * width + 1):
+            for operands in ((), ("hide",), ("bias",), ("hide", "bias")):
+                call(keys, *operands)
+
+    # The general variant. It is also what a gradient that is aligned otherwise than y takes.
+    for keys in (32, 101, 1000, 9001, LARGEST_CLUSTER_KEYS, LARGEST_CLUSTER_KEYS + 9):
+        call(keys)
+        call(keys, "hide", "bias", scale=-0.5)
+        if dtype in HALF_TYPES:
+            call(keys, "hide", "bias", dtype=torch.float32)
+        x = numbers(5 * keys + 1, device=device, dtype=dtype)[1:].view(5, keys)
+        per_head = numbers(1, device=device, dtype=torch.float32)
+        launch(warpmax.softmax, x, x=x)
+        launch(warpmax.softmax, x, x=x, softcap=5.0, sink=per_head, alibi_slopes=per_head)
+
+
+def tokens(device, dtype, batch, queries, keys, heads, key_heads, sizes):
+    """The incoming gradient, and q, k and v."""
+    make = functools.partial(numbers, *batch, device=device, dtype=dtype)
+    return make(queries, heads, sizes[1]), {
+        "q": make(queries, heads, sizes[0]),
+        "k": make(keys, key_heads, sizes[0]),
+        "v": make(keys, key_heads, sizes[1]),
+    }
+
+
+def loop_options(device, dtype, queries, keys, heads):
+    """Options for each loop that `options_of()` in attention/tile_rules.cuh can choose."""
+    hide = torch.zeros(queries, keys, dtype=torch.bool)
+    hide[::3, -40:] = hide[64:, :128] = True  # tiles that are cut, hidden and wholly visible
+    staged = numbers(queries, keys, device=device, dtype=dtype)
+    per_head = numbers(heads, device=device, dtype=torch.float32)
+    return [
+        {},
+        {"causal": True, "sink": per_head},
+        {"hide": hide.to(device)},
+        {"dropout_p": 0.1},
+        {"bias": staged},
+        {"bias": staged[-1], "dropout_p": 0.1, "causal": True},
+        {
+            "bias": numbers(queries, keys + 1, device=device, dtype=torch.float32)[:, 1:],
+            "hide": mask(queries, keys + 1, device=device)[:, 1:],
+            "alibi_slopes": per_head,
+            "softcap": 5.0,
+            "window": (300, 7),
+            "dropout_p": 0.37,
+        },
+    ]
+
+
+def dense_calls(device, dtype, batch, queries, keys, heads, key_heads, sizes, modes=(False, True)):
+    grad, qkv = tokens(device, dtype, [batch], queries, keys, heads, key_heads, sizes)
+    for options in loop_options(device, dtype, queries, keys, heads):
+        for deterministic in modes:
+            launch(warpmax.attention, grad, **qkv, **options, deterministic=deterministic)
+
+
+def ragged_calls(device, dtype, sizes, offsets_q, offsets_k, function=launch):
+    grad, qkv = tokens(device, dtype, [], 340, 300, 4, 2, sizes)
+    packing = {"cu_seqlens_q": offsets_q.to(device), "cu_seqlens_k": offsets_k.to(device)}
+    packing |= {"max_seqlen_q": 150, "max_seqlen_k": 200}
+    for options in ({}, {"causal": True, "dropout_p": 0.1, "deterministic": True}):
+        function(warpmax.attention_varlen, grad, **qkv, **packing, **options)
+
+
+def on_each_kernel(calls):
+    def run(device, dtype):
+        for kernel in ("default", "sm80") if dtype in HALF_TYPES else ("default",):
+            with mock.patch.dict(os.environ, WARPMAX_ATTENTION_KERNEL=kernel):
+                calls(device, dtype)
+
+    return run
+
+
+@on_each_kernel
+def attention_calls(device, dtype):
+    for sizes in TUNED_SIZES if dtype in HALF_TYPES else [(80, 72)]:
+        dense_calls(device, dtype, 1, 150, 520, 2, 1, sizes)
+        offsets = torch.tensor([2, 140, 140, 141, 338]), torch.tensor([0, 150, 159, 300, 300])
+        ragged_calls(device, dtype, sizes, *offsets)
+    dense_calls(device, dtype, 1, 100, 136, 1, 1, (64, 64), [False])  # the shorter tile for 64
+    dense_calls(device, dtype, 1, 2, 2504, 8, 2, (128, 128), [False])  # packed heads, split keys
+    grad, qkv = tokens(device, dtype, [2], 70, 75, 2, 2, (13, 50))
+    launch(warpmax.attention, grad, **qkv, return_lse=True, return_probs=True)
+
+
+def crowded_calls(device, dtype):
+    """Three or more items for each persistent block of Hopper's kernels, forward and backward."""
+    blocks = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 2
+    for sizes in TUNED_SIZES:
+        grad, qkv = tokens(device, dtype, [2 * blocks // 3], 200, 520, 3, 1, sizes)
+        for options in loop_options(device, dtype, 200, 520, 3):
+            # Bound here, the bias gets no gradient, which the tools would take long over.
+            attend = functools.partial(warpmax.attention, **options)
+            launch(attend, grad, **qkv)
+            if sizes[0] in BACKWARD_SIZES:
+                launch(attend, grad, **qkv, deterministic=True)
+
+
+@on_each_kernel
+def corrupt_offset_calls(device, dtype):
+    """The results mean nothing and may be unwritten, so this is for memcheck alone."""
+
+    def unchecked(function, grad, **arguments):
+        differentiate(function, [grad], arguments)
+
+    for size in BACKWARD_SIZES:
+        for wrong in ([0, 50, 2**40, -7, 320, 60, 2**31], [300, 0, 300, 0, 339, -(2**63), 999]):
+            offsets = torch.tensor(wrong)
+            ragged_calls(device, dtype, (size, size), offsets, offsets, unchecked)
+            ragged_calls(
+                device, dtype, (size, size), offsets.int(), offsets.flip(0).int(), unchecked
+            )
+
+
+WIDE_TYPES = [torch.float32, torch.float64]
+
+# Each is worth a process of its own.
+GROUPS = {
+    "softmax-fp16": [(softmax_calls, torch.float16)],
+    "softmax-bf16": [(softmax_calls, torch.bfloat16)],
+    "wide": [(calls, dtype) for calls in (softmax_calls, attention_calls) for dtype in WIDE_TYPES],
+    "attention": [(attention_calls, dtype) for dtype in HALF_TYPES],
+    "crowded": [(crowded_calls, torch.bfloat16)],
+    "corrupt": [(corrupt_offset_calls, dtype) for dtype in (torch.bfloat16, torch.float32)],
+}
+
+
+def run_groups(device, names):
+    for name in names:
+        for calls, dtype in GROUPS[name]:
+            calls(device, dtype)
+            if device == "cuda":
+                torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    run_groups(sys.argv[1], sys.argv[2:])
