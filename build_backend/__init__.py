@@ -1,0 +1,1 @@
+"""What the build does outside CMake. It is in the sdist, and is never installed."""

@@ -1,0 +1,48 @@
+"""Decides whether nvcc must come from PyPI. Run as a module, it prints what to install."""
+
+import ctypes
+import os
+import re
+import shutil
+
+from . import target
+
+CUDA_MAJOR = "13"
+
+
+def requirements(cuda: str) -> list[str]:
+    """NVIDIA's packages for PyTorch's version of CUDA, if kernels are wanted and have no nvcc."""
+    if cuda.partition(".")[0] != CUDA_MAJOR or not _wants_kernels() or _has_nvcc():
+        return []
+    return [f"cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]=={cuda}.*"]
+
+
+def _wants_kernels() -> bool:
+    if _cmake_args_match(r"WARPMAX_CUDA(:BOOL)?=(OFF|NO|N|FALSE|0)\b"):
+        return False
+    return bool(os.environ.get("TORCH_CUDA_ARCH_LIST")) or _has_gpu()
+
+
+def _has_gpu() -> bool:
+    """Asks the driver, as there may be no PyTorch yet. cuInit fails if no GPU is visible."""
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def _has_nvcc() -> bool:
+    """Looks where cmake/nvcc.cmake does, which judges what is found."""
+    if os.environ.get("CUDACXX") or _cmake_args_match("(CMAKE_CUDA_COMPILER|WARPMAX_NVCC)[:=]"):
+        return True
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    return any(map(shutil.which, ["nvcc", *(f"{root}/bin/nvcc" for root in toolkits if root)]))
+
+
+def _cmake_args_match(pattern: str) -> bool:
+    return bool(re.search(rf"-D\s*{pattern}", os.environ.get("CMAKE_ARGS", ""), re.IGNORECASE))
+
+
+if __name__ == "__main__":
+    torch = target.installed_torch()
+    print(*requirements(torch.cuda if torch else ""))
