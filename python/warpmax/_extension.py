@@ -5,20 +5,27 @@ from typing import Any
 
 import torch
 
-_REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall --no-cache-dir ."
+from ._rebuild import rebuild_advice
 
 
 def _load() -> Any:
     try:
         built_for = importlib.import_module("warpmax._build_info").TORCH_VERSION
     except ModuleNotFoundError:
-        raise ImportError(f"warpmax has not been built. In its checkout, run: {_REBUILD}") from None
+        raise ImportError(f"warpmax has not been built. {rebuild_advice()}") from None
     if built_for != str(torch.__version__):
         raise ImportError(
             f"warpmax was built for PyTorch {built_for}, but PyTorch {torch.__version__} is "
-            f"installed. In warpmax's checkout, run: {_REBUILD}"
+            f"installed. {rebuild_advice()}"
         )
-    return importlib.import_module("warpmax._C")
+    try:
+        return importlib.import_module("warpmax._C")
+    except ImportError as error:
+        # Two builds of PyTorch can have one version, as conda's for the CPU and for CUDA do.
+        raise ImportError(
+            f"warpmax's extension does not load with this build of PyTorch {built_for}: {error}. "
+            f"{rebuild_advice()}"
+        ) from error
 
 
 native = _load()
