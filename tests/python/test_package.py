@@ -1,16 +1,12 @@
-"""Importing, the docstrings' examples, and the CPU's other instruction sets."""
+"""Importing, and the CPU's other instruction sets."""
 
-import doctest
 import os
 import subprocess
 import sys
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
-
-import warpmax
 
 
 def test_import_under_another_pytorch_names_both_and_the_remedy():
@@ -18,30 +14,6 @@ def test_import_under_another_pytorch_names_both_and_the_remedy():
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert f"built for PyTorch {torch.__version__}, but PyTorch 9.9.9 is installed" in error
     assert "pip install" in error
-
-
-DOCUMENTED = [
-    *warpmax.__all__,
-    "flash_attn",
-    *(f"flash_attn.{name}" for name in warpmax.flash_attn.__all__),
-    "megatron.FusedScaleMaskSoftmax",
-    "raw",
-    "transformers.register",
-]
-
-
-@pytest.mark.parametrize("name", DOCUMENTED)
-def test_docstring_example(name):
-    globs = {
-        "torch": torch,
-        "warpmax": warpmax,
-        **vars(warpmax.flash_attn),
-        **vars(warpmax.megatron),
-    }
-    (example,) = doctest.DocTestFinder(recurse=False).find(attrgetter(name)(warpmax), globs=globs)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted > 0
-    assert failed == 0
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])

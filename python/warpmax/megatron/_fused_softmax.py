@@ -28,7 +28,12 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
 
 
 class ScaledSoftmax(torch.autograd.Function):
-    """`apply(inputs, scale)` is `warpmax.scaled_softmax`."""
+    """`apply(inputs, scale)` is `warpmax.scaled_softmax`.
+
+    Example:
+        >>> ScaledSoftmax.apply(torch.zeros(2), 0.125)
+        tensor([0.5000, 0.5000])
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float | Tensor) -> Tensor:
@@ -40,7 +45,12 @@ class ScaledSoftmax(torch.autograd.Function):
 
 
 class ScaledMaskedSoftmax(torch.autograd.Function):
-    """`apply(inputs, mask, scale)` is `warpmax.scaled_masked_softmax`."""
+    """`apply(inputs, mask, scale)` is `warpmax.scaled_masked_softmax`.
+
+    Example:
+        >>> ScaledMaskedSoftmax.apply(torch.zeros(2), torch.tensor([True, False]), 0.125)
+        tensor([0., 1.])
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, mask: Tensor, scale: float | Tensor) -> Tensor:
@@ -52,7 +62,13 @@ class ScaledMaskedSoftmax(torch.autograd.Function):
 
 
 class ScaledUpperTriangMaskedSoftmax(torch.autograd.Function):
-    """`apply(inputs, scale)` is `warpmax.scaled_upper_triang_masked_softmax`."""
+    """`apply(inputs, scale)` is `warpmax.scaled_upper_triang_masked_softmax`.
+
+    Example:
+        >>> ScaledUpperTriangMaskedSoftmax.apply(torch.zeros(1, 2, 2), 0.125)
+        tensor([[[1.0000, 0.0000],
+                 [0.5000, 0.5000]]])
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float | Tensor) -> Tensor:

@@ -29,7 +29,13 @@ _CLASSES = (_LAYER, "ScaledSoftmax", "ScaledMaskedSoftmax", "ScaledUpperTriangMa
 
 @dataclass(frozen=True)
 class PatchReport:
-    """What one call of `patch()` did. `str()` gives it as text."""
+    """What one call of `patch()` did. `str()` gives it as text.
+
+    Example:
+        >>> print(PatchReport(("megatron.model.ScaledSoftmax",), on_import=(), out_of_reach=()))
+        warpmax replaced:
+          megatron.model.ScaledSoftmax
+    """
 
     replaced: tuple[str, ...]
     on_import: tuple[str, ...]
@@ -53,6 +59,11 @@ def patch(*, verbose: bool = True) -> PatchReport:
 
     Call it before the model is built; before or after Megatron is imported, and any number of
     times. With `verbose`, rank 0 prints the report.
+
+    Example:
+        >>> report = warpmax.megatron.patch(verbose=False)
+        >>> "megatron.core.fusions.fused_softmax" in report.on_import
+        True
     """
     replaced = [entry for name in _APEX_MODULES for entry in _replace_apex_module(name)]
     out_of_reach = [
