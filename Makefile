@@ -9,10 +9,12 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 python := $(VENV)/bin/python
 cmake_dir := build/cmake
 sources = $(shell find include csrc tests/cpp examples -name '*.c' -o -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+jobs = $$($(python) -m build_backend.jobs)
 sanitizer := compute-sanitizer --error-exitcode 1
 step = @printf '\n==> %s\n' '$(1)'
 
-.PHONY: demo test benchmark sanitize lint format build cpp-tests c-example compile-sm80 clean
+.PHONY: demo test test-install benchmark sanitize sanitize-host reliability lint format
+.PHONY: build cpp-tests c-example compile-sm80 clean
 
 demo: build
 	$(call step,Training a small GPT)
@@ -23,6 +25,10 @@ test: cpp-tests c-example needs-test
 	$(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1
 	$(call step,pytest)
 	$(python) -m pytest $(PYTEST_ARGS)
+
+# Real installs of the last commit into new environments; see docs/install.md.
+test-install: needs-test
+	$(python) -m pytest tests/install $(PYTEST_ARGS)
 
 benchmark: build needs-benchmark
 	$(call step,Benchmarking softmax)
@@ -36,6 +42,14 @@ benchmark: build needs-benchmark
 sanitize: cpp-tests
 	$(sanitizer) --tool memcheck $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1
 	$(sanitizer) --tool racecheck $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1 --gtest_filter='-*CAttention*'
+
+sanitize-host: build needs-test
+	$(call step,AddressSanitizer and UBSan)
+	tests/sanitize_host.sh
+
+reliability: build needs-test
+	$(call step,Checking reliability on the GPU)
+	$(python) tests/reliability.py $(RELIABILITY_ARGS)
 
 lint: cpp-tests needs-lint needs-benchmark
 	$(call step,Linting)
@@ -53,20 +67,26 @@ format: needs-lint
 build: needs-build
 	@$(python) -c 'import importlib.util as u; exit(not u.find_spec("torch"))' || \
 	  { printf '\n==> Installing PyTorch\n'; $(python) -m pip install '$(TORCH)'; }
+	@nvcc=$$($(python) -m build_backend.nvcc) && if [ -n "$$nvcc" ]; then \
+	  printf '\n==> Installing nvcc\n'; $(python) -m pip install "$$nvcc"; fi
 	$(call step,Building warpmax)
 	$(python) -m pip install --verbose --no-build-isolation --no-deps --editable .
 
 cpp-tests: build
 	$(call step,Building the C++ tests)
 	cmake -B $(cmake_dir) -DWARPMAX_TESTS=ON
-	cmake --build $(cmake_dir) --target warpmax_tests
+	cmake --build $(cmake_dir) --target warpmax_tests -j $(jobs)
+
+# CMake cannot find a toolkit from PyPI by itself.
+same_toolkit = $$(sed -En 's/^(CUDAToolkit_BIN_DIR|CUDA_CUDART|CUDA_cudart_LIBRARY):/-D&/p' $(cmake_dir)/CMakeCache.txt)
 
 # Against an installed libwarpmax, as a user builds it. It exits with 77 where there is no GPU.
 c-example: cpp-tests
 	@if [ -d $(cmake_dir)/csrc/cuda/c_api ]; then \
 	  printf '\n==> The C example\n' && \
 	  cmake --install $(cmake_dir) --prefix build/install && \
-	  cmake -G Ninja -S examples/c -B build/c-example -DCMAKE_PREFIX_PATH=$(abspath build/install) && \
+	  cmake -G Ninja -S examples/c -B build/c-example -DCMAKE_PREFIX_PATH=$(abspath build/install) \
+	    $(same_toolkit) && \
 	  cmake --build build/c-example && \
 	  { build/c-example/attention || { [ $$? = 77 ] && echo 'SKIPPED: built, and not run'; }; }; \
 	fi
@@ -75,7 +95,7 @@ c-example: cpp-tests
 compile-sm80: needs-build
 	$(call step,Compiling for compute capability 8.0)
 	TORCH_CUDA_ARCH_LIST=8.0 cmake -G Ninja -B build/sm80 -DWARPMAX_PYTHON=OFF -DWARPMAX_STRICT=ON
-	ninja -C build/sm80 -j $$(nproc) $$(ninja -C build/sm80 -t targets all | \
+	ninja -C build/sm80 -j $(jobs) $$(ninja -C build/sm80 -t targets all | \
 	  grep -oE '^[^:]*_nv_bfloat16\.cu\.o')
 
 needs-%: $(python)
