@@ -46,7 +46,7 @@ def run(title, command, limit, **environment):
 def pytest_command(device, workers, *arguments):
     marks = "cuda" if device == "cuda" else "not cuda"
     # After a fault on the GPU, all of that worker's later tests would fail too.
-    options = ["-q", "-rfEs", "--tb=short", "--maxfail=25", "-m", marks, "-n", workers]
+    options = ["-q", "-rfEsx", "--tb=short", "--maxfail=25", "-m", marks, "-n", workers]
     return [sys.executable, "-m", "pytest", *options, *arguments]
 
 
