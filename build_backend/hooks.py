@@ -42,7 +42,9 @@ def missing_requirements() -> list[str]:
 
     torch = target.installed_torch()
     if torch is None:
-        return [TORCH, *nvcc.requirements(nvcc.CUDA_MAJOR)]
+        # PyTorch pins the toolkit's version. The `==` makes pip choose PyTorch first; else it takes
+        # the newest toolkit, and downloads every PyTorch in search of one that suits.
+        return [f"{TORCH},==2.*", nvcc.PACKAGES] if nvcc.is_missing() else [TORCH]
     if not Requirement(TORCH).specifier.contains(torch.version, prereleases=True):
         raise SystemExit(
             f"warpmax needs {TORCH}, and will not replace the PyTorch {torch.version} in "

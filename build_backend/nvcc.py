@@ -7,18 +7,17 @@ import shutil
 
 from . import target
 
-CUDA_MAJOR = "13"
+PACKAGES = "cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]"
 
 
 def requirements(cuda: str) -> list[str]:
-    """NVIDIA's packages for PyTorch's version of CUDA, if kernels are wanted and have no nvcc."""
-    if cuda.partition(".")[0] != CUDA_MAJOR or not _wants_kernels() or _has_nvcc():
-        return []
-    return [f"cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]=={cuda}.*"]
+    """NVIDIA's packages for PyTorch's version of CUDA, if they are needed and would work."""
+    return [f"{PACKAGES}=={cuda}.*"] if cuda.startswith("13.") and is_missing() else []
 
 
-def _wants_kernels() -> bool:
-    if _cmake_args_match(r"WARPMAX_CUDA(:BOOL)?=(OFF|NO|N|FALSE|0)\b"):
+def is_missing() -> bool:
+    """Whether CUDA kernels are wanted, and there is no nvcc for them."""
+    if _cmake_args_match(r"WARPMAX_CUDA(:BOOL)?=(OFF|NO|N|FALSE|0)\b") or _has_nvcc():
         return False
     return bool(os.environ.get("TORCH_CUDA_ARCH_LIST")) or _has_gpu()
 

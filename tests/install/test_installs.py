@@ -4,6 +4,7 @@ It needs the package index, micromamba, `unshare` and about 30 GB of temporary s
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -167,6 +168,18 @@ def test_brings_pytorch_if_there_is_none(scratch, sdist, oldest):
     oldest.pip("uninstall", "--yes", "warpmax")
     assert "Using cached warpmax" in oldest.pip("install", sdist, **CPU_ONLY)
     oldest.check_refusal_and_mend(empty.torch()[0], cwd="/")
+
+
+def test_brings_pytorch_and_its_nvcc_together(scratch, checkout):
+    install = [venv(scratch).python, "-m", "pip", "install", "-v", checkout]
+    stop_at_first_kernel = "-DCMAKE_CUDA_COMPILER_LAUNCHER=false"
+    settings = {"TORCH_CUDA_ARCH_LIST": "8.0", "CMAKE_ARGS": stop_at_first_kernel}
+    log = run(*WITHOUT_TOOLKIT, *install, succeeds=False, **settings)
+    (major_minor,) = re.findall(r"warpmax: PyTorch \S+\+cu(\d+)", log)
+    assert re.findall(r"CUDA compiler identification is NVIDIA (\d+)\.(\d)", log) == [
+        (major_minor[:-1], major_minor[-1])
+    ]
+    assert "Building CUDA object" in log
 
 
 def test_cpu_only_pytorch(scratch, checkout):

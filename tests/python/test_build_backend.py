@@ -87,7 +87,7 @@ def test_a_broken_pytorch_stops_the_build(site):
         (small_torch("2.16.0+cu132", "13.2"), [f"{TOOLKIT}==13.2.*"]),
         (small_torch("2.11.0+cu128", "12.8"), []),
         (small_torch("2.11.0+cpu", None), []),
-        ({}, ["torch>=2.11", f"{TOOLKIT}==13.*"]),
+        ({}, ["torch>=2.11,==2.*", TOOLKIT]),
     ],
 )
 def test_a_gpu_brings_the_nvcc_that_matches_pytorch(site, monkeypatch, torch, expected):
