@@ -61,7 +61,7 @@ def softmax_calls(device, dtype):
                 call(keys, *operands)
 
     # The general variant. It is also what a gradient that is aligned otherwise than y takes.
-    for keys in (32, 101, 1000, 9001, LARGEST_CLUSTER_KEYS, LARGEST_CLUSTER_KEYS + 9):
+    for keys in (32, 101, 301, 1000, 9001, LARGEST_CLUSTER_KEYS, LARGEST_CLUSTER_KEYS + 9):
         call(keys)
         call(keys, "hide", "bias", scale=-0.5)
         if dtype in HALF_TYPES:
