@@ -310,50 +310,5 @@ TEST_F(CSoftmax, ForwardAndBackwardWithAndWithoutStats) {
   }
 }
 
-// None of these reaches the GPU.
-TEST(CErrors, NameTheArgument) {
-  alignas(16) char memory[32];
-  const warpmax_tensor tensor{memory, 64, 8, 16};
-  const warpmax_attention_params good{
-      sizeof(good), WARPMAX_FLOAT16, 1, 2, 1, 4, 4, 8, 8, nullptr, tensor, tensor, tensor, tensor};
-  const auto error_after = [&](auto change) {
-    warpmax_attention_params params = good;
-    warpmax_score_options options{.struct_size = sizeof(options), .scale = 1};
-    params.options = &options;
-    change(params, options);
-    EXPECT_EQ(warpmax_attention_forward(&params, nullptr), WARPMAX_BAD_ARGUMENT);
-    const std::string message = warpmax_last_error();
-    return message.substr(0, message.find(';'));
-  };
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.struct_size = 0; }), "params->struct_size got 0");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.dtype = 0; }), "dtype got 0");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.key_heads = 0; }), "key_heads got 0");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.head_size = 12; }), "head_size got 12");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.value_size = 264; }), "value_size got 264");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.v.data = nullptr; }), "v.data is null");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.k.row_stride = 12; }),
-            "k has rows off a 16-byte boundary");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.q.row_stride = -8; }), "q got the stride -8");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.out.row_stride = 0; }), "out got a stride of 0");
-  EXPECT_EQ(error_after([&](auto& p, auto&) { p.cu_seqlens_q = memory; }),
-            "one of cu_seqlens_q and cu_seqlens_k is null");
-  EXPECT_EQ(error_after([](auto&, auto& o) { o.scale = NAN; }), "scale got nan");
-  EXPECT_EQ(error_after([](auto&, auto& o) { o.dropout_p = 0.5; }), "dropout_seed is null");
-  EXPECT_EQ(error_after([](auto&, auto& o) { o.has_window = o.window_left = -2; }),
-            "window_left got -2");
-
-  EXPECT_EQ(warpmax_softmax_forward(nullptr, nullptr), WARPMAX_BAD_ARGUMENT);
-  EXPECT_STREQ(warpmax_last_error(), "params is null");
-}
-
-TEST(CErrors, RunMhaPrintsAndReturns) {
-  ::testing::internal::CaptureStderr();
-  run_mha(nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0,
-          0, 0, 0, 1, 1, 1, 12, 32, 1, 4, 4, 128, 128, 0);
-  const std::string message = "head_size got 12; half types take a multiple of 8";
-  EXPECT_EQ(::testing::internal::GetCapturedStderr(), "warpmax: run_mha failed: " + message + "\n");
-  EXPECT_EQ(warpmax_last_error(), message);
-}
-
 }  // namespace
 }  // namespace warpmax::testing

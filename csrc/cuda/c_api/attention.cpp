@@ -14,6 +14,11 @@ Given read_params(const Given* given) {
   return read_struct(given, "params", offsetof(Given, deterministic) + sizeof(int32_t));
 }
 
+// So that the plans can count tiles and bytes in 64 bits.
+void require_rows(double of_queries, double of_keys) {
+  require(larger(of_queries, of_keys) < 0x1p40, "the sizes give over 2^40 rows");
+}
+
 void set_sizes(Params& params, const Given& given) {
   params.type = dtype_of(given.dtype);
   require_size(params.size[kBatch] = given.batch, "batch", 0, INT32_MAX);
@@ -23,8 +28,8 @@ void set_sizes(Params& params, const Given& given) {
           "; it takes a number that divides the ", given.heads, " heads");
   require_size(params.size[kQuery] = given.queries, "queries", 0, attention::kMaxLength);
   require_size(params.size[kKey] = given.keys, "keys", 0, attention::kMaxLength);
-  require(1.0 * given.batch * given.heads * given.queries < 0x1p40,
-          "the sizes give over 2^40 rows");
+  require_rows(1.0 * given.batch * given.heads * given.queries,
+               1.0 * given.batch * given.key_heads * given.keys);
   for (const auto& [size, name] :
        {std::pair{given.head_size, "head_size"}, std::pair{given.value_size, "value_size"}}) {
     require_size(size, name, 1, attention::kMaxHeadSize);
@@ -46,6 +51,7 @@ void set_packing(Params& params, const Given& given) {
           "a ragged batch takes no bias, hide or probs");
   require_size(given.total_queries, "total_queries", 0, attention::kMaxTokens);
   require_size(given.total_keys, "total_keys", 0, attention::kMaxTokens);
+  require_rows(1.0 * given.heads * given.total_queries, 1.0 * given.key_heads * given.total_keys);
   const bool wide = given.offsets_are_int64 != 0;
   params.packed_queries = {{given.cu_seqlens_q, wide},
                            {given.seqused_q, wide},

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "arguments.h"
 #include "warpmax/softmax/cuda.h"
 
@@ -25,6 +27,7 @@ class SoftmaxCall {
     set_options(params_, options, params_.x_type, params_.size);
     params_.band = Band::make(given_.queries, given_.keys, window_of(options));
     params_.dropout = Dropout::make(options.dropout_seed, options.dropout_p);
+    if (is_empty()) return;  // and then nothing bounds the products below
     params_.position_strides = {{given_.heads * given_.queries * given_.keys,
                                  given_.queries * given_.keys, given_.keys, 1}};
     params_.stats = per_row(given_.stats, "stats", 2);
@@ -55,7 +58,7 @@ class SoftmaxCall {
   }
 
  private:
-  bool is_empty() const { return params_.rows() == 0 || given_.keys == 0; }
+  bool is_empty() const { return std::ranges::min(params_.size) == 0; }
 
   View input(const warpmax_tensor& tensor, const char* name, DType type) const {
     require(tensor.data != nullptr, name, ".data is null");
