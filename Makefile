@@ -77,16 +77,13 @@ cpp-tests: build
 	cmake -B $(cmake_dir) -DWARPMAX_TESTS=ON
 	cmake --build $(cmake_dir) --target warpmax_tests -j $(jobs)
 
-# CMake cannot find a toolkit from PyPI by itself.
-same_toolkit = $$(sed -En 's/^(CUDAToolkit_BIN_DIR|CUDA_CUDART|CUDA_cudart_LIBRARY):/-D&/p' $(cmake_dir)/CMakeCache.txt)
-
 # Against an installed libwarpmax, as a user builds it. It exits with 77 where there is no GPU.
 c-example: cpp-tests
 	@if [ -d $(cmake_dir)/csrc/cuda/c_api ]; then \
 	  printf '\n==> The C example\n' && \
 	  cmake --install $(cmake_dir) --prefix build/install && \
 	  cmake -G Ninja -S examples/c -B build/c-example -DCMAKE_PREFIX_PATH=$(abspath build/install) \
-	    $(same_toolkit) && \
+	    -C $(cmake_dir)/toolkit.cmake && \
 	  cmake --build build/c-example && \
 	  { build/c-example/attention || { [ $$? = 77 ] && echo 'SKIPPED: built, and not run'; }; }; \
 	fi

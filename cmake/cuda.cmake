@@ -45,3 +45,10 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know the option
 endif()
 find_package(CUDAToolkit 13 REQUIRED)
 set(WARPMAX_WITH_CUDA ON)
+
+# For `cmake -C`, so that a project which links libwarpmax finds this toolkit, also one from PyPI.
+file(CONFIGURE OUTPUT toolkit.cmake CONTENT [=[
+set(CUDAToolkit_NVCC_EXECUTABLE "@CUDAToolkit_NVCC_EXECUTABLE@" CACHE FILEPATH "")
+set(CUDA_CUDART "@CUDA_cudart_LIBRARY@" CACHE FILEPATH "")
+set(CUDA_cudart_LIBRARY "@CUDA_cudart_LIBRARY@" CACHE FILEPATH "")
+]=] @ONLY)
