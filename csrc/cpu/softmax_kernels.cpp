@@ -51,7 +51,7 @@ class ForwardRow {
     V sums(0);
     const V max(max_);
     for (Acc *at = values_, *end = at + pending_; at < end; at += V::size()) {
-      const V weight = quick_weight_of(V::loadu(at), max);
+      const V weight = quick_normal_weight_of(V::loadu(at), max);
       sums += weight;
       weight.store(at);
     }

@@ -4,6 +4,8 @@
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
+#include <cfloat>
+
 #include "warpmax/core/dtype.h"
 #include "warpmax/core/integers.h"
 #include "warpmax/core/math.h"
@@ -95,6 +97,17 @@ template <class Acc>
 WARPMAX_INLINE Vectorized<Acc> quick_weight_of(Vectorized<Acc> score, Vectorized<Acc> max) {
   const Vectorized<Acc> exponent = score - max;
   return exponent.exp_u20() | exponent.isnan();
+}
+
+// For weights that are results. In fp32 that exponential also gives 0 for the normal numbers up to
+// sqrt(2) times the least; here they get the least.
+template <class Acc>
+WARPMAX_INLINE Vectorized<Acc> quick_normal_weight_of(Vectorized<Acc> score, Vectorized<Acc> max) {
+  using V = Vectorized<Acc>;
+  constexpr Acc kLogOfLeast = (FLT_MIN_EXP - 1) * M_LN2;
+  const V weight = quick_weight_of(score, max);
+  if constexpr (sizeof(Acc) > 4) return weight;
+  return at::vec::clamp_min(weight, (score - max > V(kLogOfLeast)) & V(FLT_MIN));
 }
 
 template <class Acc>
