@@ -1,5 +1,6 @@
 """The command that builds this installation again, from wherever it came."""
 
+import importlib.util
 import json
 import shlex
 import sys
@@ -13,10 +14,16 @@ _SITE = Path(__file__).parents[1]
 def rebuild_advice() -> str:
     """A sentence, and on its own last line the command."""
     source = _source()
-    # Without its cache, which would give back the same wheel, and with PyTorch left alone.
-    pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps"]
-    command = shlex.join([*pip, "--no-cache-dir", *(source or ["."])])
+    command = shlex.join([*_installer(), *(source or ["."])])
     return f"To build it again, run{'' if source else ' in its checkout'}:\n  {command}"
+
+
+def _installer() -> list[str]:
+    """It leaves PyTorch alone, and skips the cache, which would give back the same wheel."""
+    options = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip", "install", *options]
+    return ["uv", "pip", "install", "--python", sys.executable, "--no-build-isolation", *options]
 
 
 def _source() -> list[str] | None:

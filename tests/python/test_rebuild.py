@@ -1,6 +1,6 @@
 """What import says when the extension does not suit PyTorch, and the command that it gives."""
 
-import importlib
+import importlib.util
 import json
 import shlex
 import sys
@@ -47,8 +47,7 @@ def test_the_command_names_where_it_was_installed_from(tmp_path, monkeypatch, or
 
     sentence, command = _rebuild.rebuild_advice().splitlines()
     words = shlex.split(command)
-    assert words[:4] == [sys.executable, "-m", "pip", "install"]
-    assert {"--no-deps", "--no-cache-dir"} < set(words)
+    assert {sys.executable, "--no-deps", "--no-cache-dir"} < set(words)
     assert words[-1] == source.format(tmp_path)
     assert ("in its checkout" in sentence) == (source == ".")
 
@@ -57,3 +56,11 @@ def test_a_checkout_is_rebuilt_in_place(tmp_path, monkeypatch):
     (tmp_path / "build_backend").mkdir()
     monkeypatch.setattr(_rebuild, "_SITE", tmp_path / "python")
     assert shlex.split(_rebuild.rebuild_advice())[-2:] == ["--editable", str(tmp_path)]
+
+
+@pytest.mark.parametrize(("has_pip", "program"), [(True, sys.executable), (False, "uv")])
+def test_uv_is_named_where_there_is_no_pip(monkeypatch, has_pip, program):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: has_pip)
+    words = shlex.split(_rebuild.rebuild_advice().splitlines()[-1])
+    assert words[0] == program
+    assert ("--no-build-isolation" in words) == (program == "uv")
