@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import logging
+import os
 import sys
 import warnings
 
@@ -21,7 +22,8 @@ def facts() -> dict[str, str]:
         "root": torch.__path__[0],
         "version": str(torch.__version__),
         "cuda": torch.version.cuda or "",
-        "includes": ";".join(cpp_extension.include_paths()),  # conda's are outside the package
+        # conda's are outside the package, and it lists some that do not exist.
+        "includes": ";".join(filter(os.path.isdir, cpp_extension.include_paths())),
         "gpus": " ".join(f"{major}.{minor}" for major, minor in gpus),
     }
 
