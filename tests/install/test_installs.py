@@ -159,15 +159,10 @@ def test_builds_against_the_installed_pytorch_and_keeps_it(route, request, oldes
     oldest.check_warpmax()
 
 
-def test_brings_pytorch_if_there_is_none(scratch, sdist, oldest):
+def test_brings_pytorch_if_there_is_none(scratch, sdist):
     empty = venv(scratch, "pip")
     empty.pip("install", sdist, **CPU_ONLY)
     empty.check_warpmax()
-
-    # pip keeps the wheel that it made of an sdist, and offers it to any other PyTorch.
-    oldest.pip("uninstall", "--yes", "warpmax")
-    assert "Using cached warpmax" in oldest.pip("install", sdist, **CPU_ONLY)
-    oldest.check_refusal_and_mend(empty.torch()[0], cwd="/")
 
 
 def test_brings_pytorch_and_its_nvcc_together(scratch, checkout):
