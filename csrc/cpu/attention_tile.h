@@ -72,9 +72,8 @@ class ScoreTile {
   // Calls step() with the products of each tile that has something visible.
   template <class Step>
   void for_each_tile(Step step) {
-    const int begin = work_.visible(work_.first_query).begin / kWordKeys * kWordKeys;
-    const int end = work_.visible(work_.last_query).end;
-    for (int key = begin; key < end; key += kTileKeys) {
+    const auto [begin, end] = work_.seen_by_any();
+    for (int key = begin / kWordKeys * kWordKeys; key < end; key += kTileKeys) {
       keys_ = {key, smaller(key + kTileKeys, end)};
       if (args_.hide && mask_hides_tile()) continue;
       read(args_.k, args_.head_size, k_);

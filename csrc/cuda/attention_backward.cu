@@ -9,13 +9,13 @@ namespace {
 template <class T>
 cudaError_t find_row_terms(const BackwardLaunch& launch) {
   return launch_kernel(row_terms_kernel<T>, launch.args.order.items(),
-                       launch.plan.tile.rows / kWarpRows * kLanes, 0, launch.stream, launch.args);
+                       launch.plan.tile.rows / kWarpRows * kLanes, 0, launch.stream, launch.args,
+                       kBackwardShapes[launch.plan.head_shape].size);
 }
 
 template <class T>
 cudaError_t run_half(const BackwardLaunch& launch) {
   const auto& [args, plan, stream] = launch;
-  WARPMAX_TRY(cudaMemsetAsync(args.query_sums, 0, plan.query_sums + plan.turns, stream));
   WARPMAX_TRY(find_row_terms<T>(launch));
   WARPMAX_TRY(summarise_mask({args, plan, stream}));
   WARPMAX_TRY((launch_half<T, kBackwardShapeCount>(launch)));
@@ -36,10 +36,12 @@ cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan&
   }
   if (!grad.bias || args.adds_bias_gradient) return cudaSuccess;
 
-  // That kernel has tiles of its own, and so row terms in another layout.
+  // That kernel has the simple tiles, and so row terms in their layout.
   const BackwardPlan simple = make_simple_backward_plan(params);
   const BackwardArgs simple_args = make_backward_args(params, grad, simple, workspace);
-  WARPMAX_TRY(find_row_terms<T>({simple_args, simple, stream}));
+  if constexpr (sizeof(T) == 2) {
+    WARPMAX_TRY(find_row_terms<T>({simple_args, simple, stream}));
+  }
   return launch_bias_gradient<T>({simple_args, simple, stream});
 }
 
@@ -51,7 +53,8 @@ cudaError_t backward(const Params& params, const Gradients& grad, const Backward
     for (const UnusedResults& unused : unused_gradients(params, grad))
       WARPMAX_TRY(fill_unused_rows(unused, stream));
   }
-  if (larger(plan.order.items(), plan.blocks) > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (larger(plan.order.items(), plan.key_order.items()) > INT32_MAX)
+    return cudaErrorInvalidConfiguration;
   return dispatch_type<__half, __nv_bfloat16>(params.type, [&]<class T>() {
     return run<T>(params, grad, plan, static_cast<char*>(workspace), stream);
   });

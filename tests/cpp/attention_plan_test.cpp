@@ -132,6 +132,19 @@ TEST(AttentionTileOrder, EndsWithTheShortestTilesOfAWholeSection) {
   for (uint32_t item = 37; item < 40; ++item) EXPECT_EQ(order[item].tile, 0);
 }
 
+TEST(AttentionPlan, AMaskAloneTakesThePlainKernelOnlyWhereThatReadsIt) {
+  char hidden = 0;
+  Params params = dense(2, 4, 4, 512, 512);
+  params.hide.data = &hidden;
+  for (const int size : {64, 128, 192, 256}) {
+    params.head_size = params.value_size = size;
+    EXPECT_EQ(make_plan(params, kHopper).variant,
+              size <= 128 ? Variant::kPlain : Variant::kGeneral);
+    EXPECT_EQ(make_plan(params, {Kernel::kSm80, 108}).variant, Variant::kGeneral);
+    EXPECT_EQ(make_backward_plan(params, {}, kHopper).variant, Variant::kGeneral);
+  }
+}
+
 TEST(AttentionPlan, DecodingPacksHeadsAndFillsTheGpu) {
   const Plan plan = make_plan(dense(1, 32, 8, 1, 32768), kHopper);
   EXPECT_EQ(plan.packed_heads, 4);

@@ -41,9 +41,12 @@ struct FragmentBits {
   static constexpr int kWords = ceil_div(kColumns, kWordKeys);
   uint32_t word[kWords];
 
+  static WARPMAX_INLINE constexpr int bit_of(int element) {
+    return row_of(element) * 16 + element % 32 / 4 * 2 + element % 2;
+  }
+
   WARPMAX_INLINE constexpr bool operator[](int element) const {
-    const int bit = row_of(element) * 16 + element % 32 / 4 * 2 + element % 2;
-    return (word[element / 32] & 1U << bit) != 0;
+    return (word[element / 32] & 1U << bit_of(element)) != 0;
   }
 
   // Sets the bits of `row` whose columns lie outside [begin, end).

@@ -10,6 +10,7 @@ namespace warpmax::attention {
 
 inline constexpr int kMaxSplits = 128;
 inline constexpr int64_t kSectionBytes = 24 << 20;  // of L2, for the planes in use at once
+inline constexpr int64_t kSectionPlanes = 24;       // more would not even out the work further
 
 struct Device {
   Kernel half_kernel = Kernel::kSm80;  // what fp16 and bf16 take
@@ -46,17 +47,18 @@ constexpr bool has_foldable_scale(const Params& params) {
   return scale > 0x1p-30 && scale < 0x1p30 && params.softcap.as<double>() == 0;
 }
 
-constexpr Variant choose_variant(const Params& params) {
+constexpr Variant choose_variant(const Params& params, bool takes_mask = false) {
   const bool plain = has_foldable_scale(params) && !params.bias && !params.alibi_slopes &&
-                     !params.hide && params.dropout.seed == nullptr;
+                     (takes_mask || !params.hide) && params.dropout.seed == nullptr;
   return plain ? Variant::kPlain : Variant::kGeneral;
 }
 
-// Taller tiles are faster, but pad short sequences and follow a diagonal less closely.
+// Taller tiles are faster, but pad short sequences and follow a diagonal or a mask less closely.
 constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant variant) {
   const int first = head_shape_for(params.head_size, params.value_size);
   const int second = smaller(first + 1, kHeadShapeCount - 1);
   if (kHeadShapes[second].head_size != kHeadShapes[first].head_size) return first;
+  if (params.hide && params.hide.strides.along[kQuery] != 0) return second;
   const auto computed_scores = [&](int shape) {
     const TileShape tile = tile_shape(kernel, shape, variant);
     const int64_t rows = params.ragged() ? params.size[kQuery] / 2 + tile.rows / 2
@@ -111,7 +113,8 @@ constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) 
   order.batch_fastest = params.bias && bias[kBatch] == 0 && bias[kHead] != 0 && bias[kQuery] != 0;
 
   const int64_t token_bytes = (params.head_size + params.value_size) * size_of(params.type);
-  const int64_t fitting = kSectionBytes / (larger<int64_t>(params.size[kKey], 1) * token_bytes);
+  const int64_t fitting = smaller(
+      kSectionBytes / (larger<int64_t>(params.size[kKey], 1) * token_bytes), kSectionPlanes);
   const int64_t sharing = order.heads / params.key_heads;
   if (order.batch_fastest) {
     order.section_planes = clamped<int64_t>(fitting, 1, order.batches);
@@ -172,7 +175,8 @@ constexpr Plan make_plan(const Params& params, const Device& device, bool has_wo
   Plan plan;
   const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
   plan.kernel = has_keys ? device.half_kernel : Kernel::kSm80;  // TMA takes no empty tensor
-  plan.variant = choose_variant(params);
+  const HeadShape& sizes = kHeadShapes[head_shape_for(params.head_size, params.value_size)];
+  plan.variant = choose_variant(params, plain_takes_mask(plan.kernel, sizes.value_size));
   plan.head_shape = choose_head_shape(params, plan.kernel, plan.variant);
   plan.tile = tile_shape(plan.kernel, plan.head_shape, plan.variant);
   plan.packed_heads = choose_packed_heads(params, plan.tile.rows);

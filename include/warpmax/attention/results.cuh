@@ -51,11 +51,13 @@ WARPMAX_DEVICE void store_split(const KernelArgs& args, const Work& work, int fi
   }
 }
 
-// The row of its two that a lane stores.
+// Of a fragment's 16 rows by 16 columns, where the 8 elements that a lane stores begin.
 WARPMAX_DEVICE int stored_row() {
   const int lane = fresh_lane_index();
   return lane_row(lane, lane % 2);
 }
+
+WARPMAX_DEVICE int stored_column() { return fresh_lane_index() % 4 / 2 * 8; }
 
 // Writes the first `columns` of values * final; `row` is where stored_row() goes. A quad trades
 // its pairs, so that each lane stores 16 adjacent bytes.
@@ -63,7 +65,7 @@ template <class T, int kColumns>
 WARPMAX_DEVICE void store_fragment(T* row, int columns, const Fragment<float, kColumns>& values,
                                    const RowFactors<float>& final) {
   const int lane = fresh_lane_index();
-  const int first_column = lane % 4 / 2 * 8;
+  const int first_column = stored_column();
   row += first_column;
   columns -= first_column;
   WARPMAX_UNROLL

@@ -6,26 +6,41 @@
 #include "warpmax/attention/key_tiles.cuh"
 #include "warpmax/attention/mask_bits.cuh"
 #include "warpmax/core/score_rules.h"
+#include "warpmax/ptx/half.cuh"
 #include "warpmax/ptx/memory.cuh"
 
 namespace warpmax::attention {
 
-// What is known of a call's options, the band and the sink aside.
-enum class Options : uint8_t { kNone, kDropoutOnly, kAny };
+// What a loop over tiles is compiled for, the band and the sink aside. A branch for an option that
+// a call lacks costs as much as 30 instructions, so the usual sets have loops of their own.
+using Options = uint32_t;
+inline constexpr Options kNoOptions = 0;
+inline constexpr Options kMask = 1;        // in the tiles that it cuts
+inline constexpr Options kDropout = 2;     // always
+inline constexpr Options kStagedBias = 4;  // always, and nothing else changes the scores
+inline constexpr Options kAnyOptions = 8;  // those that the call has
+
+template <class Traits>
+inline constexpr Options kOptionsOf = Traits::kGeneral ? kAnyOptions : kNoOptions;
+
+// The narrowest set that serves a call.
+WARPMAX_DEVICE Options options_of(const KernelArgs& args, bool bias_is_staged) {
+  if (args.scales_first || args.alibi_slopes || (args.bias && !bias_is_staged)) return kAnyOptions;
+  return kMask | (args.dropout.seed != nullptr ? kDropout : 0) | (args.bias ? kStagedBias : 0);
+}
 
 // A lane's share of the bias of some keys.
 template <class Acc, int kKeys>
 struct BiasRun {
   Fragment<Acc, kKeys> values;
   bool finite;
+
+  WARPMAX_DEVICE Acc operator[](int element) const { return values[element]; }
 };
 
 // For kernels that always read the bias from global memory.
 struct NoStagedBias {
-  template <class Run>
-  WARPMAX_DEVICE bool read(int, Run&) const {
-    return false;
-  }
+  static constexpr bool kMayExist = false;
 };
 
 struct IgnoreSlopes {
@@ -38,13 +53,13 @@ template <class T, int kKeys, Options kOptions, int kBiasKeys = 64>
 class TileRules {
   using Acc = Accumulator<T>;
   using Scores = Fragment<Acc, kKeys>;
-  static constexpr bool kGeneral = kOptions == Options::kAny;
+  static constexpr bool kGeneral = kOptions == kAnyOptions;
 
  public:
   // Does all that needs no scores, so that it can run while they are computed.
   WARPMAX_DEVICE TileRules(const KernelArgs& args, const Work& work, int first_row, KeyTile tile)
       : args_(args), work_(work), first_row_(first_row), tile_(tile) {
-    if constexpr (kGeneral) {
+    if constexpr (kGeneral || (kOptions & kMask) != 0) {
       if (tile.is(KeyTile::kCutByMask)) hidden_ = read_mask<kKeys>(args, work, first_row, tile.key);
     }
     if (drops()) {
@@ -63,7 +78,8 @@ class TileRules {
   }
 
   // From products to scores, in the unit args.score_unit. With a softcap, it calls
-  // keep_slopes(element, its derivative, the next one's) for every pair.
+  // keep_slopes(element, its derivative, the next one's) for every pair. `staged_bias` is what
+  // StagedBias::prepare() gave.
   template <class StagedBias = NoStagedBias, class KeepSlopes = IgnoreSlopes>
   WARPMAX_DEVICE void apply(Scores& scores, const StagedBias& staged_bias = {},
                             KeepSlopes keep_slopes = {}) const {
@@ -78,6 +94,10 @@ class TileRules {
         unit = 1;
       }
       if (args_.alibi_slopes) add_alibi(scores, unit);
+    } else if constexpr ((kOptions & kStagedBias) != 0) {
+      WARPMAX_UNROLL
+      for (int run = 0; run < kKeys / kBiasKeys; ++run)
+        add_run(scores, run, args_.scale.as<Acc>(), staged_bias.run(run));
     }
     if (tile_.is(KeyTile::kCutByBand | KeyTile::kCutByMask)) {
       WARPMAX_UNROLL
@@ -87,14 +107,21 @@ class TileRules {
   }
 
   WARPMAX_DEVICE bool drops() const {
-    return kGeneral ? args_.dropout.seed != nullptr : kOptions == Options::kDropoutOnly;
+    return kGeneral ? args_.dropout.seed != nullptr : (kOptions & kDropout) != 0;
   }
 
   WARPMAX_DEVICE void drop(Scores& weights) const {
-    if (drops()) {
-      WARPMAX_UNROLL
-      for (int e = 0; e < Scores::kSize; ++e) weights[e] = kept_[e] ? weights[e] : 0;
-    }
+    if (!drops()) return;
+    WARPMAX_UNROLL
+    for (int e = 0; e < Scores::kSize; ++e) weights[e] = kept_[e] ? weights[e] : 0;
+  }
+
+  // The same for a half type's pairs, in half the instructions.
+  WARPMAX_DEVICE void drop(uint32_t (&pairs)[kKeys / 4]) const {
+    if (!drops()) return;
+    WARPMAX_UNROLL
+    for (int p = 0; p < kKeys / 4; ++p)
+      pairs[p] &= ptx::spread_two_bits(kept_.word[p / 16], kept_.bit_of(2 * p));
   }
 
  private:
@@ -126,21 +153,27 @@ class TileRules {
     WARPMAX_UNROLL
     for (int run = 0; run < kKeys / kBiasKeys; ++run) {
       BiasRun<Acc, kBiasKeys> bias;
-      if (!staged_bias.read(run, bias)) {
+      bool is_read = false;
+      if constexpr (StagedBias::kMayExist) is_read = staged_bias.read(run, bias);
+      if (!is_read) {
         const bool single = std::is_same_v<T, float> || args_.bias_type == DType::kFloat32;
         single ? read_bias<float>(run, bias) : read_bias<T>(run, bias);
       }
-      Acc* score = scores.value + run * bias.values.kSize;
-      if (__all_sync(kAllLanes, bias.finite)) {
-        WARPMAX_UNROLL
-        for (int e = 0; e < bias.values.kSize; ++e) score[e] = fma(score[e], unit, bias.values[e]);
-      } else {
-        WARPMAX_UNROLL
-        for (int e = 0; e < bias.values.kSize; ++e) {
-          score[e] =
-              unless_either_hidden(score[e], bias.values[e], fma(score[e], unit, bias.values[e]));
-        }
-      }
+      add_run(scores, run, unit, bias);
+    }
+  }
+
+  template <class Run>
+  static WARPMAX_DEVICE void add_run(Scores& tile, int run, Acc unit, const Run& bias) {
+    constexpr int kElements = kBiasKeys / 2;
+    Acc* scores = tile.value + run * kElements;
+    if (__all_sync(kAllLanes, bias.finite)) {
+      WARPMAX_UNROLL
+      for (int e = 0; e < kElements; ++e) scores[e] = fma(scores[e], unit, bias[e]);
+    } else {
+      WARPMAX_UNROLL
+      for (int e = 0; e < kElements; ++e)
+        scores[e] = unless_either_hidden(scores[e], bias[e], fma(scores[e], unit, bias[e]));
     }
   }
 

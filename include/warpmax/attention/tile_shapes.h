@@ -15,9 +15,14 @@ enum class Kernel : uint8_t {
 };
 
 enum class Variant : uint8_t {
-  kPlain,    // a positive scale, the band and a sink
+  kPlain,    // a positive scale, the band and a sink; see also plain_takes_mask()
   kGeneral,  // branches once per tile on each other option
 };
+
+// In the forward pass. The other plain kernels have no registers left for it.
+constexpr bool plain_takes_mask(Kernel kernel, int value_size) {
+  return kernel == Kernel::kSm90 && value_size <= 128;
+}
 
 struct TileShape {
   int rows;
@@ -54,13 +59,19 @@ struct BackwardShape {
   int size;  // of heads and of values
   TileShape sm90;
   TileShape sm80;
+  // How many planes' tiles are mixed at least, whatever L2 holds: to even out tiles of different
+  // lengths, and so that few tiles of a plane take turns at once, each a step after the last.
+  int uneven_planes;
+  int planes_taking_turns;
 };
 
 inline constexpr BackwardShape kBackwardShapes[] = {
-    {64, {64, 128}, {64, 64}},
-    {128, {64, 128}, {64, 64}},
-    {256, {64, 64}, {32, 32}},
+    {64, {64, 128}, {64, 64}, 8, 16},
+    {128, {64, 128}, {64, 64}, 8, 16},
+    {256, {64, 64}, {32, 32}, 1, 8},
 };
+// Up to this size, Hopper has room for a step's gradient of q in shared memory.
+inline constexpr int kLargestStagedSums = 128;
 inline constexpr int kBackwardShapeCount = std::size(kBackwardShapes);
 
 #define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2)

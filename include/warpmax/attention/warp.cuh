@@ -28,6 +28,15 @@ WARPMAX_DEVICE T uniform(T value) {
 
 WARPMAX_DEVICE int warp_index() { return uniform(threadIdx.x / kLanes); }
 
+// Between places in shared memory, a word to a lane.
+template <class Small>
+WARPMAX_DEVICE void copy_words(const Small& source, Small& target) {
+  static_assert(sizeof(Small) <= 4 * kLanes && sizeof(Small) % 4 == 0);
+  if (const uint32_t lane = fresh_lane_index(); lane < sizeof(Small) / 4)
+    reinterpret_cast<uint32_t*>(&target)[lane] = reinterpret_cast<const uint32_t*>(&source)[lane];
+  __syncwarp();
+}
+
 template <class Acc>
 WARPMAX_DEVICE Acc quad_max(Acc value) {
   value = Math<Acc>::max(value, __shfl_xor_sync(kAllLanes, value, 1));

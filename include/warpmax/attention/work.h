@@ -10,18 +10,21 @@ struct TileRow {
   bool exists;
 };
 
-struct Work {
-  int batch;
+struct QueryTile {
   int head;  // the first, if heads are packed
   int key_head;
   int tile;
   int first_query;
   int last_query;
+  KeyRange<int> seen_by_all;
+};
+
+struct Work : QueryTile {
+  int batch;
   int split;
   Sequence queries;
   Sequence keys;
   Band band;
-  KeyRange<int> seen_by_all;
   KeyRange<int> key_tiles;  // this split's share of those that the band shows some of
 
   // Packed heads alternate, so that a tile's queries stay consecutive.
@@ -43,6 +46,10 @@ struct Work {
   WARPMAX_INLINE constexpr KeyRange<int> visible(int query) const {
     return band.visible(query, keys.length);
   }
+
+  WARPMAX_INLINE constexpr KeyRange<int> seen_by_any() const {
+    return {visible(first_query).begin, visible(last_query).end};
+  }
 };
 
 // The last of `count` entries whose non-decreasing `start` is at most `position`, or else the
@@ -60,14 +67,16 @@ WARPMAX_INLINE int last_starting_by(uint32_t position, int count, Start start) {
 
 // Sequence b of a ragged batch starts at this tile, which needs no prefix sum. Some tiles between
 // sequences belong to none.
-WARPMAX_INLINE uint32_t first_tile(const Packing& packing, const Divisor& tile_tokens, int batch) {
-  return tile_tokens.quotient(packing.start(batch)) + batch;
+WARPMAX_INLINE uint32_t first_tile(int first_token, const Divisor& tile_tokens, int batch) {
+  return tile_tokens.quotient(first_token) + batch;
 }
 
 // From a tile of a whole ragged batch to one of a sequence.
 WARPMAX_INLINE void find_sequence(const Packing& packing, const Divisor& tile_tokens, int batches,
                                   TileIndex& index) {
-  const auto start = [&](int batch) { return first_tile(packing, tile_tokens, batch); };
+  const auto start = [&](int batch) {
+    return first_tile(packing.start(batch), tile_tokens, batch);
+  };
   index.batch = last_starting_by(index.tile, batches, start);
   index.tile -= start(index.batch);
 }
@@ -90,8 +99,7 @@ WARPMAX_INLINE void set_query_tile(const KernelArgs& args, int head, int tile, W
 }
 
 WARPMAX_INLINE void set_split(const KernelArgs& args, int split, Work& work) {
-  const int begin = work.visible(work.first_query).begin;
-  const int end = work.visible(work.last_query).end;
+  const auto [begin, end] = work.seen_by_any();
   const int first = args.tile_keys.quotient(begin);
   const int count = begin < end ? args.tile_keys.quotient(end - 1) + 1 - first : 0;
   work.split = split;

@@ -47,6 +47,15 @@ WARPMAX_DEVICE void await_value(const int* flag, int value) {
       : "memory");
 }
 
+// Returns what was there.
+WARPMAX_DEVICE int raise_to(int* flag, int value) {
+  asm volatile("atom.acquire.gpu.global.max.s32 %0, [%1], %0;"
+               : "+r"(value)
+               : "l"(flag)
+               : "memory");
+  return value;
+}
+
 WARPMAX_DEVICE void publish_value(int* flag, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }

@@ -31,6 +31,12 @@ WARPMAX_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// A factor of 0 gives zeros, whatever the two hold.
+template <class T>
+WARPMAX_DEVICE uint32_t pack_scaled(float low, float high, float factor) {
+  return pack<T>(low * factor, high * factor) & (factor == 0 ? 0 : ~0U);
+}
+
 template <class T>
 WARPMAX_DEVICE float unpack(uint32_t pair, int index) {
   if constexpr (std::is_same_v<T, __half>) {
@@ -39,6 +45,16 @@ WARPMAX_DEVICE float unpack(uint32_t pair, int index) {
   } else {
     return __uint_as_float(index == 0 ? pair << 16 : pair & 0xFFFF0000);
   }
+}
+
+// Fills a pair's halves with an even bit of `word` and the next. prmt can fill a byte with the top
+// bit of any other, so calls for one word share their shifts.
+WARPMAX_DEVICE uint32_t spread_two_bits(uint32_t word, int bit) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"(word << (7 - bit % 8)), "r"(word << (6 - bit % 8)), "r"(0xCC88 + bit / 8 * 0x1111));
+  return pair;
 }
 
 // One instruction a pair: 0 * x is NaN unless x is finite.

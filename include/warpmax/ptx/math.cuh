@@ -12,6 +12,14 @@ WARPMAX_DEVICE float exp2(float x) {
   return result;
 }
 
+// x = 2^(x * unit + offset). Given the two apart, ptxas does a whole tile's multiplications first,
+// in registers of their own.
+WARPMAX_DEVICE void exp2_in_place(float& x, float unit, float offset) {
+  asm volatile("fma.rn.f32 %0, %0, %1, %2; ex2.approx.ftz.f32 %0, %0;"
+               : "+f"(x)
+               : "f"(unit), "f"(offset));
+}
+
 // 1 / x within 1 unit in the last place.
 WARPMAX_DEVICE float reciprocal(float x) {
   float result;

@@ -25,6 +25,19 @@ WARPMAX_DEVICE void load_matrices(uint32_t row_address, uint32_t* m) {
   }
 }
 
+// The other way, from sm_90 on.
+WARPMAX_DEVICE void store_matrices(uint32_t row_address, const uint32_t* m) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+      : "memory");
+}
+
+WARPMAX_DEVICE uint32_t transposed(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
 // d[16 x 8] += a[16 x 16] * b[16 x 8]
 template <class T>
 WARPMAX_DEVICE void mma(float* d, const uint32_t* a, const uint32_t* b) {

@@ -35,12 +35,44 @@ class SharedBarrier {
     cp_async_bulk_tensor(space_cluster, space_global, target, &map, at, &state_);
   }
 
+  WARPMAX_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes) {
+    using namespace cuda::ptx;
+    cp_async_bulk(space_cluster, space_global, target, source, bytes, &state_);
+  }
+
  private:
   uint64_t state_;
 };
 
-// Between writing shared memory and the barrier after which TMA or wgmma uses it.
+// Between writing shared memory and its use by TMA or wgmma, on either side of the barrier.
 WARPMAX_DEVICE void publish_shared() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+// Starts to add floats in shared memory to those in global memory, or to replace those.
+WARPMAX_DEVICE void send_floats(float* target, const float* source, uint32_t bytes, bool adds) {
+  using namespace cuda::ptx;
+  if (adds) {
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+        "r"(static_cast<uint32_t>(__cvta_generic_to_shared(source))), "r"(bytes)
+        : "memory");
+  } else {
+    cp_async_bulk(space_global, space_shared, target, source, bytes);
+  }
+  cp_async_bulk_commit_group();
+}
+
+// Orders ordinary accesses to global memory and TMA's, either way round.
+WARPMAX_DEVICE void order_copies() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
+
+// Both are about this thread's send_floats().
+WARPMAX_DEVICE void await_sources_read() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
+}
+
+WARPMAX_DEVICE void await_targets_written() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>());
+  order_copies();
+}
 
 WARPMAX_DEVICE void prefetch_tile(const CUtensorMap& map, const int32_t (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),

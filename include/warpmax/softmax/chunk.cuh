@@ -5,6 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "warpmax/ptx/half.cuh"
 #include "warpmax/ptx/memory.cuh"
 #include "warpmax/softmax/row_split.h"
 #include "warpmax/softmax/span.cuh"
@@ -59,11 +60,8 @@ template <class T>
 WARPMAX_DEVICE auto element(const uint32_t* words, int k) {
   if constexpr (std::is_same_v<T, uint8_t>) {
     return words[k / 4] & (0xFFU << (k % 4 * 8));
-  } else if constexpr (std::is_same_v<T, __half>) {
-    const auto& pair = reinterpret_cast<const __half2&>(words[k / 2]);
-    return k % 2 == 0 ? __low2float(pair) : __high2float(pair);
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    return __uint_as_float(k % 2 == 0 ? words[k / 2] << 16 : words[k / 2] & 0xFFFF0000);
+  } else if constexpr (sizeof(T) == 2) {
+    return ptx::unpack<T>(words[k / 2], k % 2);
   } else if constexpr (std::is_same_v<T, float>) {
     return __uint_as_float(words[k]);
   } else {

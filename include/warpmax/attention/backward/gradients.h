@@ -26,19 +26,42 @@ constexpr bool has_scores(const Params& params) {
 // probability = exp(score - lse - residual), and the score's gradient is
 // probability * (its own gradient - dot).
 template <class Acc>
-struct alignas(16) RowTerms {
+struct RowTerms {
   Acc lse = INFINITY;  // so for a row with no probabilities
   Acc residual = 0;
   Acc dot = 0;
 
-  // No more than 1, even from a huge score that was rounded otherwise than in the forward pass.
+  // No more than 0, even from a huge score that was rounded otherwise than in the forward pass.
+  template <class V>
+  WARPMAX_INLINE V log_probability(V score) const {
+    const V exponent = score - V(lse) - V(residual);
+    return Math<V>::where(is_hidden(score), score, Math<V>::where(exponent > V(0), V(0), exponent));
+  }
+
   template <class V>
   WARPMAX_INLINE V probability(V score) const {
-    const V exponent = score - V(lse) - V(residual);
-    return Math<V>::where(is_hidden(score), V(0),
-                          Math<V>::exp(Math<V>::where(exponent > V(0), V(0), exponent)));
+    return Math<V>::exp(log_probability(score));
   }
 };
+
+// What most tiles need of a row: probability = exp2(score * log2(e) + offset).
+template <class Acc>
+struct alignas(2 * sizeof(Acc)) ShortTerms {
+  Acc offset;
+  Acc dot;
+
+  // The offset is rounded, which a huge one shows. Then it is +inf, and the RowTerms are needed.
+  static WARPMAX_INLINE ShortTerms of(const RowTerms<Acc>& terms) {
+    const bool serves = Math<Acc>::abs(terms.lse) < 700 || terms.lse == INFINITY;
+    return {serves ? (terms.lse + terms.residual) * -static_cast<Acc>(M_LOG2E) : INFINITY,
+            terms.dot};
+  }
+
+  WARPMAX_INLINE bool serves() const { return offset != INFINITY; }
+};
+
+template <class Acc>
+inline constexpr int kTermBytes = sizeof(ShortTerms<Acc>) + sizeof(RowTerms<Acc>);
 
 // `dot` is the sum over the row of out times its gradient. Writes the sink's term.
 template <class Acc>

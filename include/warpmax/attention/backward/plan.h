@@ -7,23 +7,26 @@
 namespace warpmax::attention {
 
 // A query tile's sums are shared among this many warps at most.
-inline constexpr int kTurnsPerTile = 8;
+inline constexpr int kTurnsPerTile = 4;
+// Less than the forward pass's, because the gradients pass through L2 too.
+inline constexpr int64_t kBackwardSectionBytes = kSectionBytes / 2;
 
 // `order` is that of the query tiles, and `head_shape` counts kBackwardShapes.
 struct BackwardPlan : Plan {
   TileOrder::Sizes key_order;
 
   // Byte counts of what follows `workspace`, in this order.
-  int64_t row_terms = 0;   // RowTerms per row of every query tile
+  int64_t row_terms = 0;   // kTermBytes per row of every query tile
+  int64_t turns = 0;       // who has added to each tile's sums
   int64_t query_sums = 0;  // the gradient of q, in fp32
-  int64_t turns = 0;       // which key tile added to those last
 
   constexpr int64_t workspace_bytes() const {
-    return workspace.bytes() + row_terms + query_sums + turns;
+    return workspace.bytes() + row_terms + turns + query_sums;
   }
 };
 
-constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& plan) {
+constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& plan,
+                                            bool takes_turns) {
   TileOrder::Sizes order = plan.order;
   order.heads = params.key_heads;
   if (params.ragged()) {
@@ -36,22 +39,26 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& pl
   const int64_t plane_bytes = params.size[kHead] / params.key_heads *
                               larger<int64_t>(params.size[kQuery], 1) *
                               (6 * params.head_size + 2 * params.value_size);
-  const int64_t fitting = larger<int64_t>(kSectionBytes / plane_bytes, 1);
+  const int64_t fitting = larger<int64_t>(kBackwardSectionBytes / plane_bytes, 1);
   const bool uneven = params.window.bounded() || params.hide;
+  const BackwardShape& shape = kBackwardShapes[plan.head_shape];
   order.section_planes = order.batch_fastest ? smaller(fitting, order.batches)
-                         : uneven            ? fitting
+                         : uneven            ? larger<int64_t>(fitting, shape.uneven_planes)
                                              : 1;
+  if (takes_turns)
+    order.section_planes = larger<int64_t>(order.section_planes, shape.planes_taking_turns);
   return order;
 }
 
-constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan) {
+constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan,
+                                   bool takes_turns = false) {
   plan.tile = backward_tile(plan.kernel, plan.head_shape);
   plan.order = choose_order(params, plan);
-  plan.key_order = choose_key_order(params, plan);
+  plan.key_order = choose_key_order(params, plan, takes_turns);
   plan.blocks = plan.key_order.items();
   const bool wide = params.type == DType::kFloat64;
   plan.row_terms = aligned(plan.order.items() * plan.tile.rows *
-                           (wide ? sizeof(RowTerms<double>) : sizeof(RowTerms<float>)));
+                           (wide ? kTermBytes<double> : kTermBytes<float>));
 }
 
 // Its workspace is never larger than make_backward_plan()'s.
@@ -70,12 +77,15 @@ constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients&
   plan.variant = choose_variant(params);
   while (kBackwardShapes[plan.head_shape].size < larger(params.head_size, params.value_size))
     ++plan.head_shape;
-  plan_backward_tiles(params, plan);
+  plan_backward_tiles(params, plan, grad.deterministic);
+  if (plan.kernel == Kernel::kSm90) {
+    plan.blocks = smaller<int64_t>(plan.blocks, device.multiprocessors);
+    plan.workspace.counter = aligned(sizeof(uint32_t));
+  }
   plan_mask_summary(params, plan);
+  plan.turns = aligned((plan.order.items() * kTurnsPerTile + 1) * sizeof(int));
   plan.query_sums =
       plan.order.items() * plan.tile.rows * kBackwardShapes[plan.head_shape].size * sizeof(float);
-  if (grad.deterministic)
-    plan.turns = aligned((plan.order.items() * kTurnsPerTile + 1) * sizeof(int));
   return plan;
 }
 

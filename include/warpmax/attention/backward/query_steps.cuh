@@ -1,4 +1,5 @@
-// The query tiles that see a tile of keys: each head of the group in turn, last tile first.
+// The query tiles that see a tile of keys: last tile first, and each for every head of the
+// group. So all of a sequence's key tiles keep pace with each other, which taking turns needs.
 #pragma once
 
 #include "warpmax/attention/backward/work.h"
@@ -8,9 +9,14 @@ namespace warpmax::attention {
 
 struct QueryStep {
   Work work;
-  uint32_t flags;  // a KeyTile's
+  KeyTile tile;
   uint32_t slot;
   int turn;  // 1 + the key tile that adds to these queries' sums before this one, or 0
+};
+
+struct QueryPlace {
+  int head;
+  int tile;
 };
 
 // A whole warp walks these together.
@@ -18,62 +24,77 @@ template <int kRows, int kKeys, bool kMayHaveMask>
 class QuerySteps {
  public:
   WARPMAX_DEVICE QuerySteps(const BackwardArgs& args, const KeyWork& item)
-      : head_(item.work.key_head * args.heads_per_key_head.value()), tile_(item.query_tiles.end) {}
+      : position_(item.query_tiles.end * args.heads_per_key_head.value()) {}
 
   WARPMAX_DEVICE bool advance(const BackwardArgs& args, const KeyWork& item) {
-    const int end_head = (item.work.key_head + 1) * args.heads_per_key_head.value();
-    for (; head_ < end_head; ++head_, tile_ = item.query_tiles.end) {
-      if (kMayHaveMask && args.mask_summary) skip_hidden(args, item);
-      if (--tile_ >= item.query_tiles.begin) return true;
-    }
-    return false;
+    const int last = item.query_tiles.begin * args.heads_per_key_head.value();
+    if (kMayHaveMask && args.mask_summary) skip_hidden(args, item, last);
+    return --position_ >= last;
   }
 
-  WARPMAX_DEVICE int head() const { return head_; }
-  WARPMAX_DEVICE int first_query() const { return tile_ * kRows; }
+  WARPMAX_DEVICE QueryPlace place(const BackwardArgs& args, const KeyWork& item) const {
+    return place_at(args, item, position_);
+  }
 
-  // `step.work` already has the item's sequence.
-  WARPMAX_DEVICE void describe(const BackwardArgs& args, const KeyWork& item,
-                               QueryStep& step) const {
-    set_query_tile(args, head_, tile_, step.work);
-    const int key_tile = item.key / kKeys;
-    step.flags = (step.work.seen_by_all.contains(item.key, kKeys) ? 0 : KeyTile::kCutByBand) |
-                 ((state(args, item, tile_, key_tile) & kHidesSome) != 0 ? KeyTile::kCutByMask : 0);
-    step.slot = args.slot(step.work);
-    if (args.turns == nullptr) return;
-    int turn = args.ragged() && args.offsets_fall() != 0 ? 0 : key_tile;
-    for (; turn > 0; --turn) {
-      if (!item.seeing((turn - 1) * kKeys, kKeys, kRows).contains(tile_))
-        turn = 1;
-      else if ((state(args, item, tile_, turn - 1) & kShowsSome) != 0)
-        break;
-    }
-    step.turn = turn;
+  // `step.work` already has the item's sequence. All is read before anything is written, since
+  // both are in shared memory. Returns step.slot.
+  WARPMAX_DEVICE uint32_t describe(const BackwardArgs& args, const KeyWork& item, QueryStep& step,
+                                   uint32_t more_flags = 0) const {
+    const QueryPlace at = place(args, item);
+    Work work = item.work;
+    set_query_tile(args, at.head, at.tile, work);
+    KeyTile tile{item.key, more_flags};
+    if (!work.seen_by_all.contains(item.key, kKeys)) tile.flags |= KeyTile::kCutByBand;
+    if ((state(args, item, at, item.key / kKeys) & kHidesSome) != 0)
+      tile.flags |= KeyTile::kCutByMask;
+    const uint32_t slot = args.slot(work);
+    static_cast<QueryTile&>(step.work) = work;
+    step.tile = tile;
+    step.slot = slot;
+    if (args.takes_turns) step.turn = find_turn(args, item, at);
+    return slot;
   }
 
  private:
-  WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item, int tile,
-                                int key_tile) const {
+  static WARPMAX_DEVICE QueryPlace place_at(const BackwardArgs& args, const KeyWork& item,
+                                            uint32_t position) {
+    const int member = args.heads_per_key_head.take_digit(position);
+    return {static_cast<int>(item.work.key_head * args.heads_per_key_head.value()) + member,
+            static_cast<int>(position)};
+  }
+
+  static WARPMAX_DEVICE int find_turn(const BackwardArgs& args, const KeyWork& item,
+                                      QueryPlace at) {
+    int turn = args.ragged() && *args.offsets_fall != 0 ? 0 : item.key / kKeys;
+    for (; turn > 0; --turn) {
+      if (!item.seeing((turn - 1) * kKeys, kKeys, kRows).contains(at.tile)) return 0;
+      if ((state(args, item, at, turn - 1) & kShowsSome) != 0) break;
+    }
+    return turn;
+  }
+
+  static WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item, QueryPlace at,
+                                       int key_tile) {
     if (!kMayHaveMask || !args.hide) return kShowsSome;
     if (!args.mask_summary) return kShowsSome | kHidesSome;
-    return __ldg(args.mask_summary.row<uint8_t>(RowIndex<int>{item.work.batch, head_, tile}) +
+    return __ldg(args.mask_summary.row<uint8_t>(RowIndex<int>{item.work.batch, at.head, at.tile}) +
                  key_tile);
   }
 
-  WARPMAX_DEVICE void skip_hidden(const BackwardArgs& args, const KeyWork& item) {
-    for (; tile_ > item.query_tiles.begin; tile_ -= kLanes) {
-      const int tile = tile_ - 1 - lane_index();
-      const bool shows = tile >= item.query_tiles.begin &&
-                         (state(args, item, tile, item.key / kKeys) & kShowsSome) != 0;
+  WARPMAX_DEVICE void skip_hidden(const BackwardArgs& args, const KeyWork& item, int last) {
+    for (; position_ > last; position_ -= kLanes) {
+      const int position = position_ - 1 - fresh_lane_index();
+      const bool shows =
+          position >= last &&
+          (state(args, item, place_at(args, item, position), item.key / kKeys) & kShowsSome) != 0;
       if (const uint32_t shown = __ballot_sync(kAllLanes, shows); shown != 0) {
-        tile_ -= __ffs(shown) - 1;
+        position_ -= __ffs(shown) - 1;
         return;
       }
     }
   }
 
-  int head_;
-  int tile_;
+  int position_;  // tile * the group's size + which of its heads
 };
 
 }  // namespace warpmax::attention

@@ -8,13 +8,21 @@
 
 namespace warpmax::attention {
 
-// The sums of 16 rows, from some column on.
+// A lane's share of the sums of 16 rows, from some column on.
 class QuerySums {
  public:
-  WARPMAX_DEVICE QuerySums(const BackwardArgs& args, uint32_t slot, int size, int first_row,
-                           int column)
-      : sums_(args.query_sums + (int64_t{slot} * args.tile_queries.value() + first_row) * size +
-              column * kWarpRows + fresh_lane_index() * (ptx::kAddsVectors ? 4 : 1)) {}
+  // `tile` has rows of `size`.
+  WARPMAX_DEVICE QuerySums(float* tile, int size, int first_row, int column,
+                           int lane = fresh_lane_index())
+      : sums_(tile + (first_row * size + column * kWarpRows + lane * (ptx::kAddsVectors ? 4 : 1))) {
+  }
+
+  template <int kColumns>
+  WARPMAX_DEVICE void write(const Fragment<float, kColumns>& values) const {
+    WARPMAX_UNROLL
+    for (int e = 0; e < values.kSize; e += 4)
+      *reinterpret_cast<float4*>(at(e)) = {values[e], values[e + 1], values[e + 2], values[e + 3]};
+  }
 
   template <int kColumns>
   WARPMAX_DEVICE void add(const Fragment<float, kColumns>& values) const {
@@ -50,27 +58,28 @@ class QuerySums {
 // In deterministic mode, the warps that share some sums add to them in the order of their keys.
 class Turn {
  public:
-  WARPMAX_DEVICE Turn(const BackwardArgs& args, const QueryStep& step, int warp)
-      : args_(args), step_(step), warp_(warp) {}
+  Turn() = default;
+  WARPMAX_DEVICE Turn(const QueryStep& step, uint32_t tile_keys)
+      : slot_(step.slot), after_(step.turn), own_(step.tile.key / tile_keys + 1) {}
 
-  WARPMAX_DEVICE void await() const {
-    if (args_.turns != nullptr && step_.turn != 0) ptx::await_value(flag(), step_.turn);
+  WARPMAX_DEVICE uint32_t slot() const { return slot_; }
+  WARPMAX_DEVICE bool is_first() const { return after_ == 0; }
+
+  // `part` is the one of the tile's sums that the calling warp adds to.
+  WARPMAX_DEVICE void await(const BackwardArgs& args, int part) const {
+    if (args.takes_turns && after_ != 0) ptx::await_value(args.turns_of(slot_) + part, after_);
   }
 
-  WARPMAX_DEVICE void pass(int key_tile) const {
-    if (args_.turns == nullptr) return;
+  WARPMAX_DEVICE void pass(const BackwardArgs& args, int part) const {
+    if (!args.takes_turns) return;
     __syncwarp();  // every lane has added
-    if (lane_index() == 0) ptx::publish_value(flag(), key_tile + 1);
+    if (fresh_lane_index() == 0) ptx::publish_value(args.turns_of(slot_) + part, own_);
   }
 
  private:
-  WARPMAX_DEVICE int* flag() const {
-    return args_.turns + int64_t{step_.slot} * kTurnsPerTile + warp_;
-  }
-
-  const BackwardArgs& args_;
-  const QueryStep& step_;
-  int warp_;
+  uint32_t slot_ = 0;
+  int after_ = 0;
+  int own_ = 0;
 };
 
 // 16 keys from `first_key` of the tile on, and their columns from `column` on.

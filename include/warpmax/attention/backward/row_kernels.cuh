@@ -12,21 +12,34 @@ WARPMAX_DEVICE void check_offsets(const BackwardArgs& args) {
   const auto falls = [](const Packing& packing, int64_t batch) {
     return packing.start(batch + 1) < packing.start(batch);
   };
-  for (int64_t batch = threadIdx.x; batch < args.size[kBatch]; batch += blockDim.x) {
-    if (falls(args.packed_queries, batch) || falls(args.packed_keys, batch))
-      args.offsets_fall() = 1;
-  }
+  bool fall = false;
+  for (int64_t batch = threadIdx.x; batch < args.size[kBatch]; batch += blockDim.x)
+    fall |= falls(args.packed_queries, batch) || falls(args.packed_keys, batch);
+  fall = __syncthreads_or(fall);
+  if (threadIdx.x == 0) *args.offsets_fall = fall;
 }
 
+// All that the main kernel counts or adds in. The block has a slot, whether or not a tile is in it.
+WARPMAX_DEVICE void clear_sums(const BackwardArgs& args, int size) {
+  auto* sums = reinterpret_cast<float4*>(args.sums_of(blockIdx.x, size));
+  const int vectors = args.first_replaces_sums ? 0 : args.tile_queries.value() * size / 4;
+  for (int i = threadIdx.x; i < vectors; i += blockDim.x) sums[i] = {};
+  if (threadIdx.x < kTurnsPerTile) args.turns_of(blockIdx.x)[threadIdx.x] = 0;
+  if (blockIdx.x != 0) return;
+  if (threadIdx.x == 0 && args.counter != nullptr) *args.counter = 0;
+  if (args.ragged() && args.takes_turns) check_offsets(args);
+}
+
+// `size`, here and below, is the main kernel's head size.
 template <class T>
 __global__ void __launch_bounds__(kMaxRowThreads)
-    row_terms_kernel(const __grid_constant__ BackwardArgs args) {
+    row_terms_kernel(const __grid_constant__ BackwardArgs args, const int size) {
   using Acc = Accumulator<T>;
   constexpr int kAtOnce = sizeof(T) == 2 ? 8 : 1;
   struct alignas(kAtOnce * sizeof(T)) Run {
     T feature[kAtOnce];
   };
-  if (blockIdx.x == 0 && args.ragged() && args.turns != nullptr) check_offsets(args);
+  if (args.turns != nullptr) clear_sums(args, size);
   Work work;
   if (!find_work(args, blockIdx.x, work)) return;
   const int lane = lane_index();
@@ -47,25 +60,30 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     }
     dot = quad_sum(dot);
     if (lane % 4 != 0) continue;
-    args.terms_of<Acc>(args.slot(work))[number] =
+    const RowTerms<Acc> terms =
         row.exists ? make_row_terms(args, args.grad, token, dot) : RowTerms<Acc>{};
+    args.terms_of<Acc>(args.slot(work))[number] = terms;
+    args.short_terms_of<Acc>(args.slot(work))[number] = ShortTerms<Acc>::of(terms);
   }
 }
 
-// `size` is the main kernel's head size.
+// Last tile first, since the main kernel has left those in L2.
 template <class T>
 __global__ void __launch_bounds__(kMaxRowThreads)
     round_query_sums_kernel(const __grid_constant__ BackwardArgs args, const int size) {
   constexpr int kColumns = 64;
   Work work;
-  if (!find_work(args, blockIdx.x, work)) return;
+  if (!find_work(args, gridDim.x - 1 - blockIdx.x, work)) return;
+  const uint32_t slot = args.slot(work);
   const int first_row = threadIdx.x / kLanes * kWarpRows;
   const TileRow row = work.row(args, first_row + stored_row());
+  const bool sees_keys = !args.first_replaces_sums || *args.turns_of(slot) != 0;
   const float scale = args.scale.as<float>();
   for (int column = 0; column < args.head_size; column += kColumns) {
+    const QuerySums sums(args.sums_of(slot, size), size, first_row, column);
     store_fragment(args.grad.q.row<T>(work.token(row.index)) + column,
                    row.exists ? args.head_size - column : 0,
-                   QuerySums(args, args.slot(work), size, first_row, column).read<kColumns>(),
+                   sees_keys ? sums.read<kColumns>() : Fragment<float, kColumns>{},
                    {{scale, scale}});
   }
 }

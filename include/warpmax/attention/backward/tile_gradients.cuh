@@ -37,6 +37,12 @@ struct OwnElements {
     for (int e = 0; e < values.kSize; e += 2) (*this)(e, values[e], values[e + 1]);
   }
 
+  template <int kPairs>
+  WARPMAX_DEVICE void store(const uint32_t (&pairs)[kPairs]) const {
+    WARPMAX_UNROLL
+    for (int p = 0; p < kPairs; ++p) *reinterpret_cast<uint32_t*>(pair(2 * p)) = pairs[p];
+  }
+
   WARPMAX_DEVICE Acc operator[](int element) const {
     if constexpr (sizeof(T) == 2) {
       return ptx::unpack<T>(*reinterpret_cast<const uint32_t*>(pair(element & ~1)), element % 2);
@@ -46,22 +52,33 @@ struct OwnElements {
   }
 };
 
+// The terms of a lane's two rows.
+template <class Terms>
+struct LaneTerms {
+  Terms row[2];
+
+  // `rows` are those of the lane's warp.
+  WARPMAX_DEVICE LaneTerms(const Terms* rows, int lane)
+      : row{rows[lane_row(lane, 0)], rows[lane_row(lane, 1)]} {}
+};
+
 // `slopes` below are OwnElements in which a softcap's derivative waits, for want of registers.
-template <class T, int kKeys, bool kGeneral>
+template <class T, int kKeys, Options kOptions, int kBiasKeys = 16>
 class TileGradients {
+  static constexpr bool kGeneral = kOptions == kAnyOptions;
   using Acc = Accumulator<T>;
   using Scores = Fragment<Acc, kKeys>;
+  using Terms = LaneTerms<ShortTerms<Acc>>;
 
  public:
   // Does all that needs no products, so that it can run while they are computed.
-  WARPMAX_DEVICE TileGradients(const BackwardArgs& args, const Work& work, uint32_t slot,
+  WARPMAX_DEVICE TileGradients(const BackwardArgs& args, const Work& work, const uint32_t& slot,
                                int first_row, KeyTile tile)
       : args_(args),
         work_(work),
+        slot_(slot),
         first_row_(first_row),
         key_(tile.key),
-        terms_{args.terms_of<Acc>(slot)[first_row + lane_row(fresh_lane_index(), 0)],
-               args.terms_of<Acc>(slot)[first_row + lane_row(fresh_lane_index(), 1)]},
         rules_(args, work, first_row, tile) {}
 
   // From q * k to scores.
@@ -72,40 +89,39 @@ class TileGradients {
   }
 
   // On to the probabilities before dropout.
-  WARPMAX_DEVICE void find_probabilities(Scores& scores) const {
+  WARPMAX_DEVICE void find_probabilities(Scores& scores, const Terms& terms) const {
     if constexpr (sizeof(T) == 2) {
-      const float offset[2] = {fused_offset(0), fused_offset(1)};
-      if (__all_sync(kAllLanes, can_fuse(0) & can_fuse(1))) {
-        WARPMAX_UNROLL
-        for (int e = 0; e < Scores::kSize; ++e) {
-          scores[e] =
-              ptx::exp2(fmaf(scores[e], args_.score_unit_log2.as<float>(), offset[row_of(e)]));
-        }
-        return;
+      float unit = args_.score_unit_log2.as<float>();
+      float offset[2] = {terms.row[0].offset, terms.row[1].offset};
+      if (!__all_sync(kAllLanes, terms.row[0].serves() & terms.row[1].serves())) {
+        find_log_probabilities(scores);
+        unit = M_LOG2E;
+        offset[0] = offset[1] = 0;
       }
-    }
-    WARPMAX_UNROLL
-    for (int e = 0; e < Scores::kSize; ++e) {
-      scores[e] =
-          terms_[row_of(e)].probability(apply_scale<true>(scores[e], args_.score_unit.as<Acc>()));
+      WARPMAX_UNROLL
+      for (int e = 0; e < Scores::kSize; ++e)
+        ptx::exp2_in_place(scores[e], unit, offset[row_of(e)]);
+    } else {
+      find_log_probabilities(scores);
+      WARPMAX_UNROLL
+      for (int e = 0; e < Scores::kSize; ++e) scores[e] = Math<Acc>::exp(scores[e]);
     }
   }
 
-  // The weights that the values were summed with, but for dropout's keep_scale.
-  template <class Elements>
-  WARPMAX_DEVICE void store_kept(Scores probabilities, const Elements& target) const {
-    if (!rules_.drops()) return target.store(probabilities);
+  // On to the weights that the values were summed with, but for dropout's keep_scale.
+  template <class ScoresOrPairs>
+  WARPMAX_DEVICE void drop(ScoresOrPairs& probabilities) const {
     rules_.drop(probabilities);
-    target.store(probabilities);
   }
 
   // From grad_out * v to the gradient of the finished scores, which is also the bias's.
-  WARPMAX_DEVICE void find_score_gradients(const Scores& probabilities, Scores& grads) const {
+  WARPMAX_DEVICE void find_score_gradients(const Scores& probabilities, Scores& grads,
+                                           const Terms& terms) const {
     rules_.drop(grads);
-    const Acc keep_scale = kGeneral ? args_.dropout.keep_scale.as<Acc>() : 1;
+    const Acc keep_scale = kGeneral || rules_.drops() ? args_.dropout.keep_scale.as<Acc>() : 1;
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) {
-      const Acc centred = fma(grads[e], keep_scale, -terms_[row_of(e)].dot);
+      const Acc centred = fma(grads[e], keep_scale, -terms.row[row_of(e)].dot);
       grads[e] = sizeof(T) == 2 ? probabilities[e] * centred : weighted(probabilities[e], centred);
     }
   }
@@ -113,10 +129,10 @@ class TileGradients {
   // On to the gradient of q * k, but for the scale.
   template <class Slopes>
   WARPMAX_DEVICE void pass_through_options(Scores& grads, const Slopes& slopes) const {
+    if constexpr (sizeof(T) == 2 && (kOptions & (kAnyOptions | kStagedBias)) != 0) {
+      if (args_.adds_bias_gradient) add_bias_gradient(grads);
+    }
     if constexpr (kGeneral) {
-      if constexpr (sizeof(T) == 2) {
-        if (args_.adds_bias_gradient) add_bias_gradient(grads);
-      }
       if (args_.softcap.as<Acc>() == 0) return;
       WARPMAX_UNROLL
       for (int e = 0; e < Scores::kSize; ++e) grads[e] = weighted(grads[e], slopes[e]);
@@ -124,13 +140,13 @@ class TileGradients {
   }
 
  private:
-  WARPMAX_DEVICE float fused_offset(int r) const {
-    return (terms_[r].lse + terms_[r].residual) * -static_cast<float>(M_LOG2E);
-  }
-
-  // As in OnlineSoftmax.
-  WARPMAX_DEVICE bool can_fuse(int r) const {
-    return fabsf(terms_[r].lse) < 700 || terms_[r].lse == INFINITY;
+  WARPMAX_DEVICE void find_log_probabilities(Scores& scores) const {
+    const LaneTerms terms(args_.terms_of<Acc>(slot_) + first_row_, fresh_lane_index());
+    WARPMAX_UNROLL
+    for (int e = 0; e < Scores::kSize; ++e) {
+      scores[e] = terms.row[row_of(e)].log_probability(
+          apply_scale<true>(scores[e], args_.score_unit.as<Acc>()));
+    }
   }
 
   WARPMAX_DEVICE void add_bias_gradient(const Scores& grads) const {
@@ -156,10 +172,10 @@ class TileGradients {
 
   const BackwardArgs& args_;
   const Work& work_;
+  const uint32_t& slot_;
   int first_row_;
   int key_;
-  RowTerms<Acc> terms_[2];
-  TileRules<T, kKeys, kGeneral ? Options::kAny : Options::kNone, 16> rules_;
+  TileRules<T, kKeys, kOptions, kBiasKeys> rules_;
 };
 
 }  // namespace warpmax::attention

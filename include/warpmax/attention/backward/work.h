@@ -15,24 +15,41 @@ struct BackwardArgs : KernelArgs {
 
   char* row_terms = nullptr;
   float* query_sums = nullptr;
-  int* turns = nullptr;  // null: the sums are added in any order
-
+  int* turns = nullptr;
   // Set if a ragged batch's offsets fall somewhere. Its sequences then overlap, and a tile could
   // wait forever for its turn.
-  WARPMAX_INLINE int& offsets_fall() const { return turns[int64_t{order.items()} * kTurnsPerTile]; }
+  int* offsets_fall = nullptr;
+  bool takes_turns = false;          // else the sums are added in any order
+  bool first_replaces_sums = false;  // else they start as zeros
 
-  // Where a query tile is in the three above.
+  // Where a query tile is in the terms, the sums and the turns.
   WARPMAX_INLINE uint32_t slot(const Work& work) const {
     if (!ragged())
       return (work.batch * static_cast<uint32_t>(size[kHead]) + work.head) * plane_query_tiles +
              work.tile;
-    const uint32_t tile = tile_queries.quotient(work.queries.start) + work.batch + work.tile;
-    return work.head * plane_query_tiles + tile;
+    return work.head * plane_query_tiles +
+           first_tile(work.queries.start, tile_queries, work.batch) + work.tile;
+  }
+
+  // A tile's ShortTerms are followed by its RowTerms.
+  template <class Acc>
+  WARPMAX_INLINE ShortTerms<Acc>* short_terms_of(uint32_t slot) const {
+    return reinterpret_cast<ShortTerms<Acc>*>(
+        row_terms + int64_t{slot} * (tile_queries.value() * kTermBytes<Acc>));
   }
 
   template <class Acc>
   WARPMAX_INLINE RowTerms<Acc>* terms_of(uint32_t slot) const {
-    return reinterpret_cast<RowTerms<Acc>*>(row_terms) + int64_t{slot} * tile_queries.value();
+    return reinterpret_cast<RowTerms<Acc>*>(short_terms_of<Acc>(slot) + tile_queries.value());
+  }
+
+  // `size` is the kernel's head size.
+  WARPMAX_INLINE float* sums_of(uint32_t slot, int size) const {
+    return query_sums + int64_t{slot} * (tile_queries.value() * size);
+  }
+
+  WARPMAX_INLINE int* turns_of(uint32_t slot) const {
+    return turns + int64_t{slot} * kTurnsPerTile;
   }
 };
 
@@ -43,9 +60,13 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.plane_key_tiles = plan.key_order.tiles;
   args.adds_bias_gradient = grad.bias && !grad.deterministic && plan.kernel != Kernel::kSimple;
   args.row_terms = workspace + plan.workspace.bytes();
-  args.query_sums = reinterpret_cast<float*>(args.row_terms + plan.row_terms);
-  if (plan.turns != 0)
-    args.turns = reinterpret_cast<int*>(args.row_terms + plan.row_terms + plan.query_sums);
+  if (plan.kernel == Kernel::kSimple) return args;
+  args.turns = reinterpret_cast<int*>(args.row_terms + plan.row_terms);
+  args.takes_turns = grad.deterministic;
+  args.offsets_fall = args.turns_of(plan.order.items());
+  args.query_sums = reinterpret_cast<float*>(args.row_terms + plan.row_terms + plan.turns);
+  args.first_replaces_sums =
+      plan.kernel == Kernel::kSm90 && kBackwardShapes[plan.head_shape].size <= kLargestStagedSums;
   return args;
 }
 
@@ -69,7 +90,6 @@ WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWo
   TileIndex index = args.key_order[item];
   index.tile = args.plane_key_tiles - 1 - index.tile;
   if (args.ragged()) find_sequence(args.packed_keys, args.tile_keys, args.size[kBatch], index);
-  found.work = {};
   start_sequence(args, index.batch, found.work);
   const int keys = args.tile_keys.value();
   if (int64_t{index.tile} * keys >= found.work.keys.length) return false;

@@ -21,19 +21,18 @@ class BackwardTile {
   // The whole block calls these.
   WARPMAX_DEVICE Scores find(Wanted wanted, const BackwardArgs& args, const Work& work,
                              uint32_t slot, KeyTile tile) {
-    const TileGradients<T, kKeys, true> rules(args, work, slot, first_row(), tile);
+    const TileGradients<T, kKeys, kAnyOptions> rules(args, work, slot, first_row(), tile);
+    const LaneTerms terms(args.short_terms_of<Acc>(slot) + first_row(), lane_index());
     Scores scores = products.with_keys(args, work, tile.key);
     rules.find_scores(scores, own());
-    rules.find_probabilities(scores);
+    rules.find_probabilities(scores, terms);
     if (wanted == Wanted::kWeights) {
-      rules.store_kept(scores, own());
-      WARPMAX_UNROLL
-      for (int e = 0; e < Scores::kSize; ++e) scores[e] = own()[e];
+      rules.drop(scores);
       return scores;
     }
     Scores grads = products.dot(Tokens::queries(args.grad.out, args.value_size, work),
                                 Tokens::keys(args.v, args.value_size, work, tile.key));
-    rules.find_score_gradients(scores, grads);
+    rules.find_score_gradients(scores, grads, terms);
     if (wanted == Wanted::kProductGradients) rules.pass_through_options(grads, own());
     return grads;
   }
@@ -97,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
   for (QuerySteps<kRows, kKeys, true> queries(args, item); queries.advance(args, item);) {
     queries.describe(args, item, step);
     const auto scores = shared.find(of_k ? Wanted::kProductGradients : Wanted::kWeights, args,
-                                    step.work, step.slot, {item.key, step.flags});
+                                    step.work, step.slot, {item.key, step.tile.flags});
     shared.products.add_weighted(
         shared.transposed(scores),
         Tokens::queries(of_k ? args.q : args.grad.out, features, step.work), column, sums);
@@ -157,8 +156,7 @@ __global__ void __launch_bounds__(kThreads)
     start_sequence(args, position[kBatch], work);
     set_query_tile(args, position[kHead], position[kQuery], work);
     key = position[kKey] * kKeys;
-    const KeyRange<int> seen{work.visible(work.first_query).begin,
-                             work.visible(work.last_query).end};
+    const KeyRange<int> seen = work.seen_by_any();
     if (!seen.overlaps(key, kKeys)) continue;
     const auto grads = shared.find(BackwardTile<T>::Wanted::kScoreGradients, args, work,
                                    args.slot(work), {key, flags});

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads)
   KeyTiles<kKeys, true> key_tiles(args, work);
   for (KeyTile tile; key_tiles.next(args, work, tile);) {
     Fragment<T, kKeys> scores = products.with_keys(args, work, tile.key);
-    const TileRules<T, kKeys, Options::kAny> rules(args, work, first_row, tile);
+    const TileRules<T, kKeys, kAnyOptions> rules(args, work, first_row, tile);
     rules.apply(scores);
     softmax.update_maxima(args, scores, [&](const auto& factors) { factors.apply(out); });
     softmax.add_weights(args, scores);

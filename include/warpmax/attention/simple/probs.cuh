@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads) probs_kernel(const __grid_constant__
   find_work(args, blockIdx.x, work);
   const int first_row = warp_index() * kWarpRows;
   const int lane = lane_index();
-  const KeyRange<int> seen{work.visible(work.first_query).begin, work.visible(work.last_query).end};
+  const KeyRange<int> seen = work.seen_by_any();
   const uint32_t flags = KeyTile::kCutByBand | (args.hide ? KeyTile::kCutByMask : 0);
 
   OnlineSoftmax<Acc> softmax;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads) probs_kernel(const __grid_constant__
     for (int key = 0; key < work.keys.length; key += kKeys) {
       Fragment<Acc, kKeys> scores{};
       if (seen.overlaps(key, kKeys)) scores = products.with_keys(args, work, key);
-      const TileRules<T, kKeys, Options::kAny> rules(args, work, first_row, {key, flags});
+      const TileRules<T, kKeys, kAnyOptions> rules(args, work, first_row, {key, flags});
       rules.apply(scores);
       if (pass == 0) {
         softmax.update_maxima(args, scores, [](const auto&) {});

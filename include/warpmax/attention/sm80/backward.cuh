@@ -2,6 +2,8 @@
 // registers. Its warps trade a step's scores through shared memory, to multiply them transposed.
 #pragma once
 
+#include <cuda/std/array>
+
 #include "warpmax/attention/backward/results.cuh"
 #include "warpmax/attention/backward/tile_gradients.cuh"
 #include "warpmax/attention/sm80/shared_tile.cuh"
@@ -33,23 +35,39 @@ struct BackwardTiles {
     v.load(args.v.row(first), args.v.strides.along[kQuery], count, args.value_size);
   }
 
-  WARPMAX_DEVICE void load_rows(Tokens& tile, const View& view, int features, int head, int query) {
-    tile.load(view.row(item.work.token({item.work.batch, head, query})), view.strides.along[kQuery],
-              item.work.queries.length - query, features);
+  WARPMAX_DEVICE void load_rows(Tokens& tile, const View& view, int features, QueryPlace at) {
+    const int query = at.tile * kTokens;
+    tile.load(view.row(item.work.token({item.work.batch, at.head, query})),
+              view.strides.along[kQuery], item.work.queries.length - query, features);
   }
 };
 
+template <int kParts, class Make>
+WARPMAX_DEVICE auto for_parts(Make make) {
+  static_assert(kParts <= 2);
+  if constexpr (kParts == 1) {
+    return cuda::std::array{make(0)};
+  } else {
+    return cuda::std::array{make(0), make(1)};
+  }
+}
+
 template <class Traits>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::kGeneral ? 3 : 2)
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   using T = typename Traits::T;
   using Tiles = BackwardTiles<Traits>;
   using Own = OwnElements<T, typename Tiles::Scores>;
   constexpr int kTokens = Tiles::kTokens;
-  // Warps that share 16 tokens split their scores' keys, and their gradients' columns.
-  constexpr int kSharing = kWarps * kWarpRows / kTokens;
-  constexpr int kOwnKeys = kTokens / kSharing;
-  constexpr int kOwnColumns = Traits::kHeadSize / kSharing;
+  // Shared memory is the limit, and a squarer part of a product takes fewer reads. So a warp has
+  // two runs of 16 rows of each gradient, and of the scores where no option needs their keys
+  // together.
+  constexpr int kParts = 2;
+  constexpr int kScoreParts = Traits::kGeneral || kTokens < 64 ? 1 : 2;
+  constexpr int kSumSharing = kWarps * kParts * kWarpRows / kTokens;
+  constexpr int kScoreSharing = kWarps * kScoreParts * kWarpRows / kTokens;
+  constexpr int kOwnKeys = kTokens / kScoreSharing;
+  using Sums = Fragment<float, Traits::kHeadSize / kSumSharing>[kParts];
   static_assert(sizeof(Tiles) <= 99 * 1024, "consumer GPUs give a block no more");
   extern __shared__ __align__(128) char memory[];
   Tiles& tiles = *reinterpret_cast<Tiles*>(memory);
@@ -62,69 +80,81 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();  // they are written
   const KeyWork& item = tiles.item;
-  const int warp = warp_index();
-  const int first_token = warp / kSharing * kWarpRows;
-  const int own_key = warp % kSharing * kOwnKeys;
-  const int own_column = warp % kSharing * kOwnColumns;
+  const uint32_t warp = warp_index();
+  const int first_row = warp / kScoreSharing * kScoreParts * kWarpRows;
+  const int own_key = warp % kScoreSharing * kOwnKeys;
+  const int first_token = warp / kSumSharing * kParts * kWarpRows;
+  const int own_column = warp % kSumSharing * (Traits::kHeadSize / kSumSharing);
 
   QuerySteps<kTokens, kTokens, Traits::kGeneral> queries(args, item);
-  const auto load_queries = [&](QueryStep& step) {
-    tiles.load_rows(tiles.q, args.q, args.head_size, queries.head(), queries.first_query());
+  const auto load_step = [&](QueryStep& step) {
+    const QueryPlace at = queries.place(args, item);
+    tiles.load_rows(tiles.grad_out, args.grad.out, args.value_size, at);
+    tiles.load_rows(tiles.q, args.q, args.head_size, at);
     if (threadIdx.x == 0) queries.describe(args, item, step);
-  };
-  const auto load_grad_out = [&] {
-    tiles.load_rows(tiles.grad_out, args.grad.out, args.value_size, queries.head(),
-                    queries.first_query());
   };
   bool has_next = queries.advance(args, item);
   if (has_next) {
     tiles.load_keys(args);
-    load_grad_out();
-    load_queries(tiles.steps[0]);
+    load_step(tiles.steps[0]);
   }
 
-  Fragment<float, kOwnColumns> grad_k{};
-  Fragment<float, kOwnColumns> grad_v{};
+  Sums grad_k = {};
+  Sums grad_v = {};
   for (int parity = 0; has_next; parity ^= 1) {
     ptx::await_copies();
     __syncthreads();  // the step and its rows are here, and the last scores have been read
     const QueryStep& step = tiles.steps[parity];
-    const TileGradients<T, kOwnKeys, Traits::kGeneral> rules(
-        args, step.work, step.slot, first_token, {item.key + own_key, step.flags});
-    const auto own_grads = [&] { return Own{tiles.score_grads, first_token, own_key}; };
-    Fragment<float, kOwnKeys> scores[1] = {};
-    multiply_keys(tiles.q, first_token, tiles.k, scores, own_key);
-    rules.find_scores(scores[0], own_grads());
-    rules.find_probabilities(scores[0]);
-    rules.store_kept(scores[0], Own{tiles.weights, first_token, own_key});
+    const auto row = [&](int part) { return first_row + part * kWarpRows; };
+    const auto rules = for_parts<kScoreParts>([&](int p) {
+      return TileGradients<T, kOwnKeys, kOptionsOf<Traits>>(args, step.work, step.slot, row(p),
+                                                            {item.key + own_key, step.tile.flags});
+    });
+    const auto terms = for_parts<kScoreParts>([&](int p) {
+      return LaneTerms(args.short_terms_of<float>(step.slot) + row(p), fresh_lane_index());
+    });
+    Fragment<float, kOwnKeys> scores[kScoreParts] = {};
+    Fragment<float, kOwnKeys> grads[kScoreParts] = {};
+    multiply_keys(tiles.q, first_row, tiles.k, scores, own_key);
+    // The second product runs beside the exponentials, unless the options need its registers.
+    if (!Traits::kGeneral) multiply_keys(tiles.grad_out, first_row, tiles.v, grads, own_key);
+    WARPMAX_UNROLL
+    for (int p = 0; p < kScoreParts; ++p) {
+      const auto own_grads = [&] { return Own{tiles.score_grads, row(p), own_key}; };
+      rules[p].find_scores(scores[p], own_grads());
+      rules[p].find_probabilities(scores[p], terms[p]);
+      uint32_t weights[kOwnKeys / 4];
+      pack_weights<T>(scores[p], weights);
+      rules[p].drop(weights);
+      Own{tiles.weights, row(p), own_key}.store(weights);
 
-    Fragment<float, kOwnKeys> grads[1] = {};
-    multiply_keys(tiles.grad_out, first_token, tiles.v, grads, own_key);
-    rules.find_score_gradients(scores[0], grads[0]);
-    rules.pass_through_options(grads[0], own_grads());
-    own_grads().store(grads[0]);
+      if (Traits::kGeneral) multiply_keys(tiles.grad_out, first_row, tiles.v, grads, own_key);
+      rules[p].find_score_gradients(scores[p], grads[p], terms[p]);
+      rules[p].pass_through_options(grads[p], own_grads());
+      own_grads().store(grads[p]);
+    }
     __syncthreads();  // all the scores are written
 
     multiply_scores<true>(tiles.weights, first_token, tiles.grad_out, own_column, grad_v);
     multiply_scores<true>(tiles.score_grads, first_token, tiles.q, own_column, grad_k);
     has_next = queries.advance(args, item);
     __syncthreads();  // the rows have been read
-    if (has_next) {
-      load_grad_out();
-      load_queries(tiles.steps[parity ^ 1]);
-    }
+    if (has_next) load_step(tiles.steps[parity ^ 1]);
 
-    const Turn turn(args, step, warp);
-    turn.await();
-    WARPMAX_NO_UNROLL
-    for (int column = own_column; column < own_column + kOwnColumns; column += 64) {
-      Fragment<float, 64> grad_q{};
-      multiply_scores<false>(tiles.score_grads, first_token, tiles.k, column, grad_q);
-      QuerySums(args, step.slot, Traits::kHeadSize, first_token, column).add(grad_q);
-    }
-    turn.pass(item.key / kTokens);
+    Sums grad_q = {};
+    multiply_scores<false>(tiles.score_grads, first_token, tiles.k, own_column, grad_q);
+    const Turn turn(step, kTokens);
+    turn.await(args, warp);
+    float* sums = args.sums_of(step.slot, Traits::kHeadSize);
+    WARPMAX_UNROLL
+    for (int p = 0; p < kParts; ++p)
+      QuerySums(sums, Traits::kHeadSize, first_token + p * kWarpRows, own_column).add(grad_q[p]);
+    turn.pass(args, warp);
   }
-  store_key_gradients<T>(args, item, first_token, own_column, grad_k, grad_v);
+  WARPMAX_UNROLL
+  for (int p = 0; p < kParts; ++p)
+    store_key_gradients<T>(args, item, first_token + p * kWarpRows, own_column, grad_k[p],
+                           grad_v[p]);
 }
 
 }  // namespace warpmax::attention::sm80

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     forward_kernel(const __grid_constant__ KernelArgs args) {
   using T = typename Traits::T;
   constexpr int kKeys = Traits::kKeys;
-  constexpr Options kOptions = Traits::kGeneral ? Options::kAny : Options::kNone;
+  constexpr Options kOptions = kOptionsOf<Traits>;
   constexpr int kParts = Traits::kRows / kWarps / kWarpRows;  // a warp's runs of 16 rows
   static_assert(sizeof(Tiles<Traits>) <= 99 * 1024, "consumer GPUs give a block no more");
   extern __shared__ __align__(128) char memory[];
@@ -100,8 +100,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       softmax[p].update_maxima(args, scores[p],
                                [&](const auto& factors) { factors.apply(out[p]); });
       softmax[p].add_weights(args, scores[p]);
-      rules.drop(scores[p]);
       pack_weights<T>(scores[p], weights[p]);
+      rules.drop(weights[p]);
     }
     // The widest kernel spills if ptxas overlaps the exponentials with these products.
     if (kParts == 2 && Traits::kValueSize == 128) ptx::finish_first(softmax[kParts - 1].checksum());

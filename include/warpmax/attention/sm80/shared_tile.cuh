@@ -31,8 +31,8 @@ class SharedTile {
   WARPMAX_DEVICE T* pair(uint32_t lane, uint32_t first_row, uint32_t first_column, int element) {
     const uint32_t first = first_column / 64 * kPanelBytes + first_row * kRowBytes +
                            chunk(lane / 4, first_column / 8 % 8) + lane % 4 * 4;
-    return reinterpret_cast<T*>(bytes_ + (first ^ element / 4 * 16) +
-                                row_of(element) * 8 * kRowBytes);
+    return reinterpret_cast<T*>(bytes_ + (first ^ element % 32 / 4 * 16) +
+                                element / 32 * kPanelBytes + row_of(element) * 8 * kRowBytes);
   }
 
   // Starts this thread's share of copying one row; what lies past `columns` becomes zeros.
@@ -72,6 +72,16 @@ class SharedTile {
   WARPMAX_DEVICE void read_across(uint32_t lane, int row, int column,
                                   uint32_t (&matrices)[4]) const {
     read<kTransposed>(chunk(lane / 16 * 8 + lane % 8, lane / 8 % 2), row, column, matrices);
+  }
+
+  // 16 whole rows, from a fragment's pairs. From sm_90 on.
+  WARPMAX_DEVICE void write(uint32_t lane, int row, const uint32_t (&pairs)[kColumns / 4]) {
+    const uint32_t first =
+        ptx::shared_address(bytes_) + row * kRowBytes + chunk(lane % 16, lane / 16);
+    WARPMAX_UNROLL
+    for (int column = 0; column < kColumns; column += 16)
+      ptx::store_matrices((first ^ column % 64 * 2) + column / 64 * kPanelBytes,
+                          pairs + column / 4);
   }
 
  private:
@@ -145,27 +155,37 @@ WARPMAX_DEVICE void multiply_values(const uint32_t (&weights)[kParts][kKeys / 4]
   }
 }
 
-// sums += 16 rows of the scores, or of their transpose, * the tokens' columns from a panel on.
-template <bool kTransposed, class T, int kTokens, int kSize, int kColumns>
+// sums += kParts runs of 16 rows of the scores, or of their transpose, * some of the tokens'
+// columns.
+template <bool kTransposed, class T, int kTokens, int kSize, int kColumns, int kParts>
 WARPMAX_DEVICE void multiply_scores(const SharedTile<T, kTokens, kTokens>& scores, int first_row,
-                                    const SharedTile<T, kTokens, kSize>& tokens, int first_column,
-                                    Fragment<float, kColumns>& sums) {
+                                    const SharedTile<T, kTokens, kSize>& tokens,
+                                    uint32_t first_column,
+                                    Fragment<float, kColumns> (&sums)[kParts]) {
+  static_assert(kColumns <= 64);
   const int lane = fresh_lane_index();
   const int panel_row = first_column / 64 * kTokens;  // panels lie one under another
+  const int column = kColumns < 64 ? first_column % 64 : 0;
   WARPMAX_UNROLL
   for (int token = 0; token < kTokens; token += 16) {
-    uint32_t weights[4];
-    if constexpr (kTransposed) {
-      scores.template read_across<true>(lane, token, first_row, weights);
-    } else {
-      scores.read_down(lane, first_row, token, weights);
+    uint32_t weights[kParts][4];
+    WARPMAX_UNROLL
+    for (int p = 0; p < kParts; ++p) {
+      if constexpr (kTransposed) {
+        scores.template read_across<true>(lane, token, first_row + p * kWarpRows, weights[p]);
+      } else {
+        scores.read_down(lane, first_row + p * kWarpRows, token, weights[p]);
+      }
     }
     WARPMAX_UNROLL
     for (int d = 0; d < kColumns; d += 16) {
       uint32_t values[4];
-      tokens.template read_down<true>(lane, panel_row + token, d, values);
-      ptx::mma<T>(sums.value + d / 2, weights, values);
-      ptx::mma<T>(sums.value + d / 2 + 4, weights, values + 2);
+      tokens.template read_down<true>(lane, panel_row + token, column + d, values);
+      WARPMAX_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        ptx::mma<T>(sums[p].value + d / 2, weights[p], values);
+        ptx::mma<T>(sums[p].value + d / 2 + 4, weights[p], values + 2);
+      }
     }
   }
 }

@@ -14,28 +14,27 @@ template <class Traits>
 class Consumer {
   using T = typename Traits::T;
   using Shared = Pipeline<Traits>;
-  static constexpr Options kOptions = Traits::kGeneral ? Options::kAny : Options::kNone;
+  static constexpr Options kOptions = Traits::kGeneral     ? kAnyOptions
+                                      : Shared::kTakesMask ? kMask
+                                                           : kNoOptions;
   static constexpr bool kHasSpareRegisters = Traits::kHeadSize <= 128;
-  static constexpr int kBiasKeys = kHasSpareRegisters ? 64 : 32;
+
+  // How many keys' bias the registers hold at once. A staged one stays in pairs.
+  static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
+    if (options == kStagedBias) return Traits::kValueSize <= 64 ? 128 : 64;
+    return kHasSpareRegisters ? 64 : 32;
+  }
 
  public:
   // `warp` counts the consumers' warps.
   WARPMAX_DEVICE Consumer(const KernelArgs& args, int bias_rows, Shared& shared, int warp)
       : args_(args), bias_rows_(bias_rows), shared_(shared), warp_(warp) {}
 
-  // A branch costs as much as 30 instructions here, so runs of ordinary steps have loops of their
-  // own.
   WARPMAX_DEVICE void run() {
     if (group() == Shared::kConsumers - 1) pass_turn();
     for (KeyTile tile = await_step(); !tile.is(kEndsStream); tile = await_step()) {
       take_step<kOptions>(tile);
-      if (!tile.is(kOrdinaryFollows)) continue;
-      if (Traits::kGeneral && (args_.changes_scores || !kHasSpareRegisters)) continue;
-      if (Traits::kGeneral && args_.dropout.seed != nullptr) {
-        take_ordinary_steps<Options::kDropoutOnly>();
-      } else {
-        take_ordinary_steps<Options::kNone>();
-      }
+      if (tile.is(kOrdinaryFollows)) take_ordinary_steps();
     }
 
     await_turn();
@@ -46,6 +45,22 @@ class Consumer {
   }
 
  private:
+  // Runs of wholly visible tiles, if they have a loop of their own.
+  WARPMAX_DEVICE void take_ordinary_steps() {
+    if constexpr (!Traits::kGeneral) {
+      take_ordinary_steps<kNoOptions>();
+    } else if constexpr (kHasSpareRegisters) {
+      const Options options = options_of(args_, bias_rows_ != 0) & ~kMask;
+      if (options == kNoOptions) {
+        take_ordinary_steps<kNoOptions>();
+      } else if (options == kDropout) {
+        take_ordinary_steps<kDropout>();
+      } else if (Shared::kStagesBias && options == kStagedBias) {
+        take_ordinary_steps<kStagedBias>();
+      }
+    }
+  }
+
   template <Options kStepOptions>
   WARPMAX_DEVICE void take_ordinary_steps() {
     KeyTile tile;
@@ -55,9 +70,9 @@ class Consumer {
     } while (tile.is(kOrdinaryFollows));
   }
 
-  // A step's keys are multiplied together with the step before's values, so the softmax runs while
-  // the tensor cores work. That holds across items too, so one's end overlaps the next one's start.
-  // The first step multiplies values that it never uses.
+  // A step's keys are multiplied together with the step before's values, and the softmax runs while
+  // another warpgroup's products do. That holds across items too, so one's end overlaps the next
+  // one's start. The first step multiplies values that it never uses.
   template <Options kStepOptions, bool kOrdinary = false>
   WARPMAX_DEVICE void take_step(KeyTile tile) {
     const bool starts_item = tile.is(kStartsItem);
@@ -70,36 +85,32 @@ class Consumer {
     multiply_values();
     pass_turn();
 
-    const TileRules<T, Traits::kKeys, kStepOptions, kBiasKeys> rules(
+    const TileRules<T, Traits::kKeys, kStepOptions, bias_keys(kStepOptions)> rules(
         args_, shared_.work(items_ - 1), first_row(), tile);
-    RowFactors<float> pending;  // for the sums that are being multiplied: to finish or rescale them
-    if (ends_item) pending = finish(items_ - 2);
+    RowFactors<float> final;  // for the last item's sums, which are being multiplied
+    if (ends_item) final = finish(items_ - 2);
     if (starts_item) softmax_ = {};
+    const auto bias = StagedBias<T, Traits::kRows, Shared::kStagesBias>{shared_.bias(step_),
+                                                                        bias_rows_, first_row()}
+                          .template prepare<kStepOptions, bias_keys(kStepOptions)>();
 
     await_product<1>(scores);
-    rules.apply(scores, StagedBias<T, Traits::kRows, Shared::kStagesBias>{shared_.bias(step_),
-                                                                          bias_rows_, first_row()});
+    rules.apply(scores, bias);
     release(shared_.keys_free);
-    if (Shared::kAwaitsValuesEarly) await_values(ends_item, pending);
+    // Waiting for the values before the exponentials lets the weights be packed between them.
+    await_product<0>(out_);
+    release(shared_.values_free);
+    if (ends_item) store(items_ - 2, final);
     out_has_sums_ = !starts_item;
-    bool rescales = false;
-    softmax_.template update_maxima<kOrdinary && kHasSpareRegisters>(
-        args_, scores, [&](const auto& factors) {
-          if (starts_item) return;
-          if (Shared::kAwaitsValuesEarly) factors.apply(out_);
-          pending = factors;
-          rescales = true;
-        });
-
+    softmax_.template update_maxima<kOrdinary && kHasSpareRegisters>(args_, scores,
+                                                                     [&](const auto& factors) {
+                                                                       if (!starts_item)
+                                                                         factors.apply(out_);
+                                                                     });
     softmax_.add_weights(args_, scores);
-    rules.drop(scores);
-    if (!Shared::kAwaitsValuesEarly) {
-      ptx::finish_first(softmax_.checksum());  // or the wait would come before the exponentials
-      await_values(ends_item, pending);
-      if (rescales) pending.apply(out_);
-    }
     ptx::pin(scores.value);
     pack_weights<T>(scores, weights_);
+    rules.drop(weights_);
     ++step_;
   }
 
@@ -156,12 +167,6 @@ class Consumer {
                                           out_has_sums_ || key > 0);
     }
     ptx::commit_products();
-  }
-
-  WARPMAX_DEVICE void await_values(bool ends_item, const RowFactors<float>& final) {
-    await_product<0>(out_);
-    release(shared_.values_free);
-    if (ends_item) store(items_ - 2, final);
   }
 
   WARPMAX_DEVICE RowFactors<float> finish(uint32_t item) const {

@@ -11,16 +11,24 @@ namespace warpmax::attention::sm90 {
 inline constexpr int kPanelColumns = ptx::SharedMatrix::kPanelColumns;
 inline constexpr int kRowBytes = ptx::SharedMatrix::kRowBytes;
 
-// The whole warp calls this.
+// One lane calls these two.
 template <int kPanels, int kPanelRows>
 WARPMAX_DEVICE void load_panels(const Params& params, ptx::SharedBarrier& loaded, char* target,
                                 const CUtensorMap& map, TokenAddress at, int column = 0) {
-  if (!ptx::elected()) return;
   WARPMAX_UNROLL
   for (int panel = 0; panel < kPanels; ++panel) {
     loaded.load_tile(
         target + panel * kPanelRows * kRowBytes, map,
         {column + panel * kPanelColumns, at.head, at.token, at.outer, TokenAddress::fifth(params)});
+  }
+}
+
+template <int kPanels>
+WARPMAX_DEVICE void prefetch_panels(const Params& params, const CUtensorMap& map, TokenAddress at) {
+  WARPMAX_UNROLL
+  for (int panel = 0; panel < kPanels; ++panel) {
+    ptx::prefetch_tile(
+        map, {panel * kPanelColumns, at.head, at.token, at.outer, TokenAddress::fifth(params)});
   }
 }
 

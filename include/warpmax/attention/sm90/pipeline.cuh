@@ -23,6 +23,9 @@ struct Pipeline {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
   static_assert(kConsumers == 2 || kConsumers == 3);
 
+  static constexpr bool kTakesMask =
+      Traits::kGeneral || plain_takes_mask(Kernel::kSm90, Traits::kValueSize);
+
   static constexpr int kHeadPanels = ceil_div(Traits::kHeadSize, kPanelColumns);
   static constexpr int kValuePanels = ceil_div(Traits::kValueSize, kPanelColumns);
   static constexpr int kBiasPanels = Traits::kKeys / kPanelColumns;
@@ -32,9 +35,6 @@ struct Pipeline {
   static constexpr int kBiasBytes = kBiasPanels * Traits::kRows * kRowBytes;
 
   static constexpr int kStages = !Traits::kGeneral && Traits::kHeadSize <= 64 ? 4 : 2;
-  // A narrow product with the values is over too soon to hide the softmax. Waiting for it first
-  // lets the weights be packed between the exponentials.
-  static constexpr bool kAwaitsValuesEarly = Traits::kValueSize <= 64;
 
   // A second tile of queries hides an item's first load. A staged bias takes its place where there
   // is no room for both.

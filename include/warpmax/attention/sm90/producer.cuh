@@ -35,7 +35,7 @@ class Producer {
   }
 
   WARPMAX_DEVICE void load_item(const Work& found) {
-    KeyTiles<Traits::kKeys, Traits::kGeneral> tiles(args_, found);
+    KeyTiles<Traits::kKeys, Shared::kTakesMask> tiles(args_, found);
     KeyTile tile;
     // An item with nothing visible still needs a step to write its rows: one past the last key.
     if (!tiles.next(args_, found, tile)) {
@@ -92,10 +92,9 @@ class Producer {
     const int bias_rows = Shared::kStagesBias ? maps_.bias_rows : 0;
     const int rows =
         Shared::kHeadPanels * (Traits::kKeys + query_rows) + Shared::kBiasPanels * bias_rows;
-    if (ptx::elected()) {
-      shared_.tiles[stage] = tile;
-      shared_.keys_loaded[stage].arrive_expecting(rows * kRowBytes);
-    }
+    if (!ptx::elected()) return;
+    shared_.tiles[stage] = tile;
+    shared_.keys_loaded[stage].arrive_expecting(rows * kRowBytes);
     load_panels<Shared::kHeadPanels, Traits::kKeys>(
         args_, shared_.keys_loaded[stage], shared_.keys[stage], maps_.k, key_address(work, tile));
     if (bias_rows == 0) return;
@@ -105,26 +104,22 @@ class Producer {
   }
 
   WARPMAX_DEVICE void load_queries(const Work& work) {
+    if (!ptx::elected()) return;
     load_panels<Shared::kHeadPanels, Traits::kRows>(
         args_, shared_.keys_loaded[Shared::stage(step_)],
         shared_.queries(item_, maps_.bias_rows != 0), maps_.q, query_address(work));
   }
 
   WARPMAX_DEVICE void prefetch_queries(const Work& work) const {
-    const TokenAddress at = query_address(work);
-    if (!ptx::elected()) return;
-    WARPMAX_UNROLL
-    for (int panel = 0; panel < Shared::kHeadPanels; ++panel) {
-      ptx::prefetch_tile(maps_.q, {panel * kPanelColumns, at.head, at.token, at.outer,
-                                   TokenAddress::fifth(args_)});
-    }
+    if (ptx::elected()) prefetch_panels<Shared::kHeadPanels>(args_, maps_.q, query_address(work));
   }
 
   // The very first step has no values before it.
   WARPMAX_DEVICE void load_values() {
     ptx::SharedBarrier& loaded = shared_.values_loaded[Shared::stage(step_)];
     await_free(shared_.values_free, step_ - Shared::kStages);
-    if (ptx::elected()) loaded.arrive_expecting(item_ == 0 ? 0 : Shared::kValueBytes);
+    if (!ptx::elected()) return;
+    loaded.arrive_expecting(item_ == 0 ? 0 : Shared::kValueBytes);
     if (item_ == 0) return;
     load_panels<Shared::kValuePanels, Traits::kKeys>(
         args_, loaded, shared_.values[Shared::stage(step_)], maps_.v, pending_values_);

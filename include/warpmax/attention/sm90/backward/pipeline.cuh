@@ -1,0 +1,169 @@
+// What the backward pass's warps share. Work is one stream of steps across all of a block's items,
+// and a step passes through four roles, each with warps of its own:
+//
+//   the producer loads a tile of queries, and at an item's first step its keys and values;
+//   a scorer works out the weights, the scores' gradients and their share of the gradient of q;
+//   the summers add the first two's products to the gradients of v and k, which they keep;
+//   an adder sends the third to its sums in global memory.
+#pragma once
+
+#include "warpmax/attention/backward/query_steps.cuh"
+#include "warpmax/attention/sm80/shared_tile.cuh"
+#include "warpmax/attention/sm90/panels.cuh"
+
+namespace warpmax::attention::sm90::backward {
+
+// A step's flags: its KeyTile's, these, and above them where its stage is in the pool.
+inline constexpr uint32_t kStartsItem = 4;
+inline constexpr uint32_t kEndsItem = 8;
+inline constexpr uint32_t kEndsStream = 16;
+inline constexpr uint32_t kSecondKeySlot = 32;
+inline constexpr uint32_t kOddKeyLoad = 64;  // of that slot
+inline constexpr uint32_t kStageOffsetBits = ~1023U;
+
+struct Maps : TensorMaps {
+  CUtensorMap grad_out;
+};
+
+inline constexpr int kSlots = 4;
+
+// Something that happens once in every step. It has happened in the steps before the first.
+class StepEvent {
+ public:
+  WARPMAX_DEVICE void init(int arrivals) {
+    for (ptx::SharedBarrier& barrier : barriers_) barrier.init(arrivals);
+  }
+
+  WARPMAX_DEVICE ptx::SharedBarrier& of(uint32_t step) { return barriers_[step % kSlots]; }
+  WARPMAX_DEVICE void await(uint32_t step) { of(step).wait(step / kSlots % 2); }
+
+  // For what lanes have stored, and TMA or wgmma is to read. Those who wait have the time for the
+  // fence.
+  WARPMAX_DEVICE void await_stores(uint32_t step) {
+    await(step);
+    ptx::publish_shared();
+  }
+
+  // One arrival for the whole warp.
+  WARPMAX_DEVICE void arrive(uint32_t step) {
+    __syncwarp();
+    if (ptx::elected()) of(step).arrive();
+  }
+
+ private:
+  ptx::SharedBarrier barriers_[kSlots];
+};
+
+template <class Traits>
+struct Pipeline {
+  static constexpr int kRows = Traits::kRows;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kSize = Traits::kHeadSize;
+  static_assert(kRows == ptx::kWarpgroupRows && kKeys * kSize <= 128 * 128);
+
+  // Warpgroups. Scorers take steps in turn, and so do the adders, which are single warps.
+  static constexpr int kSummers = kKeys * kSize > 64 * 128 ? 2 : 1;
+  static constexpr int kScorers = 3 - kSummers;
+  static constexpr int kThreads = 4 * ptx::kWarpgroupThreads;
+  static constexpr int kSummerRegisters = 160;
+  static constexpr int kScorerRegisters = kKeys == 128 ? 160 : 144;
+  static constexpr int kProducerRegisters =
+      512 - kSummers * kSummerRegisters - kScorers * kScorerRegisters;
+  // With no room to leave the gradient of q in, a scorer adds it itself.
+  static constexpr int kAdders = kSize <= kLargestStagedSums ? 2 : 0;
+
+  static constexpr int kPanels = kSize / kPanelColumns;
+  static constexpr int kQueryBytes = kPanels * kRows * kRowBytes;
+  static constexpr int kKeyBytes = kPanels * kKeys * kRowBytes;
+  static constexpr int kBiasPanels = Traits::kGeneral ? kKeys / kPanelColumns : 0;
+  static constexpr int kSumBytes = kAdders > 0 ? kRows* kSize * sizeof(float) : 0;
+  using Scores = sm80::SharedTile<typename Traits::T, kRows, kKeys>;
+
+  struct Stage {
+    char q[kQueryBytes];
+    char grad_out[kQueryBytes];
+
+    WARPMAX_DEVICE char* bias() { return reinterpret_cast<char*>(this + 1); }
+  };
+
+  struct Keys {
+    char k[kKeyBytes];
+    char v[kKeyBytes];
+  };
+
+  // A scorer's.
+  struct Results {
+    Scores weights;
+    Scores score_grads;
+  };
+
+  // The pool has the stages, each with its bias if that is staged, and then a second slot for keys
+  // if there is room left.
+  static constexpr int kPoolBytes =
+      224 * 1024 - sizeof(Keys) - kScorers * (sizeof(Results) + kSumBytes);
+
+  static WARPMAX_INLINE constexpr int stage_bytes(bool has_bias) {
+    return sizeof(Stage) + (has_bias ? kBiasPanels * kRows * kRowBytes : 0);
+  }
+
+  static WARPMAX_INLINE constexpr int stages(bool has_bias) {
+    return smaller(kPoolBytes / stage_bytes(has_bias), kSlots);
+  }
+
+  static WARPMAX_INLINE constexpr bool has_second_key_slot(bool has_bias) {
+    return stages(has_bias) * stage_bytes(has_bias) + sizeof(Keys) <= kPoolBytes;
+  }
+
+  alignas(1024) char pool[kPoolBytes];
+  Keys first_key_slot;
+  Results scorer_results[kScorers];
+  float scorer_sums[kScorers][larger<int>(kSumBytes / sizeof(float), 4)];
+  ShortTerms<float> step_terms[kSlots][kRows];
+  QueryStep steps[kSlots];
+  KeyWork item;  // the producer's
+
+  ptx::SharedBarrier keys_loaded[2];
+  StepEvent loaded;  // the stage, its terms and the QueryStep
+  StepEvent weights_written;
+  StepEvent score_grads_written;
+  StepEvent finished;  // with all of those, and with the keys and values
+  StepEvent sums_written;
+  StepEvent sums_read;
+
+  WARPMAX_DEVICE void init_barriers() {
+    for (ptx::SharedBarrier& barrier : keys_loaded) barrier.init(1);
+    loaded.init(1);
+    weights_written.init(4);
+    score_grads_written.init(4);
+    finished.init(4 + 4 * kSummers + (kAdders > 0 ? 1 : 0));
+    sums_written.init(4);
+    sums_read.init(1);
+    ptx::publish_shared();
+  }
+
+  WARPMAX_DEVICE Stage& stage(uint32_t flags) {
+    return *reinterpret_cast<Stage*>(pool + (flags & kStageOffsetBits));
+  }
+
+  WARPMAX_DEVICE Keys& keys(uint32_t flags) { return *(&first_key_slot - key_slot(flags)); }
+  WARPMAX_DEVICE ShortTerms<float>* terms(uint32_t step) { return step_terms[step % kSlots]; }
+  WARPMAX_DEVICE Results& results(uint32_t step) { return scorer_results[step % kScorers]; }
+  WARPMAX_DEVICE float* sums(uint32_t step) { return scorer_sums[step % kScorers]; }
+  WARPMAX_DEVICE QueryStep& queries(uint32_t step) { return steps[step % kSlots]; }
+
+  // Returns the step's flags.
+  WARPMAX_DEVICE uint32_t await_step(uint32_t step) {
+    loaded.await(step);
+    return uniform(queries(step).tile.flags);
+  }
+
+  WARPMAX_DEVICE void await_keys(uint32_t flags) {
+    keys_loaded[key_slot(flags)].wait((flags & kOddKeyLoad) != 0 ? 1 : 0);
+  }
+
+  static WARPMAX_DEVICE int key_slot(uint32_t flags) {
+    return has_second_key_slot(false) && (flags & kSecondKeySlot) != 0 ? 1 : 0;
+  }
+};
+
+}  // namespace warpmax::attention::sm90::backward

@@ -1,0 +1,150 @@
+// The warp that finds a block's work and loads it.
+#pragma once
+
+#include "warpmax/attention/backward/results.cuh"
+#include "warpmax/attention/sm90/backward/pipeline.cuh"
+
+namespace warpmax::attention::sm90::backward {
+
+template <class Traits>
+class Producer {
+  using Shared = Pipeline<Traits>;
+  static constexpr int kRows = Traits::kRows;
+  static constexpr int kKeys = Traits::kKeys;
+  using Queries = QuerySteps<kRows, kKeys, Traits::kGeneral>;
+
+ public:
+  WARPMAX_DEVICE Producer(const BackwardArgs& args, const Maps& maps, Shared& shared)
+      : args_(args), maps_(maps), shared_(shared) {}
+
+  WARPMAX_DEVICE void run() {
+    while (claim_item()) {
+      Queries queries(args_, item());
+      if (queries.advance(args_, item())) {
+        load_item(queries);
+      } else {
+        clear_gradient(args_.grad.k, args_.head_size);
+        clear_gradient(args_.grad.v, args_.value_size);
+      }
+    }
+    for (int end = 0; end < 2; ++end, ++step_) {  // one for each of those that take turns
+      shared_.finished.await(step_ - kSlots);
+      if (ptx::elected()) shared_.queries(step_).tile.flags = kEndsStream;
+      shared_.loaded.arrive(step_);
+    }
+  }
+
+ private:
+  WARPMAX_DEVICE const KeyWork& item() const { return shared_.item; }
+
+  // Even a block's first item comes from the counter. So a tile that waits for its turn only ever
+  // waits for a block that is running.
+  WARPMAX_DEVICE bool claim_item() {
+    __syncwarp();  // every lane is done with the last item
+    while (true) {
+      const uint32_t number = uniform(fresh_lane_index() == 0 ? atomicAdd(args_.counter, 1) : 0);
+      if (number >= args_.key_order.items()) return false;
+      const bool exists = ptx::elected() && find_key_work(args_, number, shared_.item);
+      __syncwarp();  // the item is written
+      if (__any_sync(kAllLanes, exists)) return true;
+    }
+  }
+
+  // Of keys that no query sees.
+  WARPMAX_DEVICE void clear_gradient(const View& view, int features) const {
+    const int lane = fresh_lane_index();
+    const int end = smaller(item().key + kKeys, item().work.keys.length);
+    WARPMAX_NO_UNROLL
+    for (int key = item().key + lane / 8; key < end; key += 4) {
+      char* row = view.row(item().work.key_token(key));
+      WARPMAX_UNROLL
+      for (int panel = 0; panel < Shared::kPanels; ++panel) {
+        const int column = panel * kPanelColumns + lane % 8 * 8;
+        ptx::store_if(column < features, row + column * sizeof(typename Traits::T), {});
+      }
+    }
+  }
+
+  WARPMAX_DEVICE bool has_bias() const { return Traits::kGeneral && maps_.bias_rows != 0; }
+  WARPMAX_DEVICE uint32_t stages() const {
+    return has_bias() ? Shared::stages(true) : Shared::stages(false);
+  }
+  WARPMAX_DEVICE bool has_second_key_slot() const {
+    return has_bias() ? Shared::has_second_key_slot(true) : Shared::has_second_key_slot(false);
+  }
+
+  WARPMAX_DEVICE void load_item(Queries& queries) {
+    prefetch_keys();
+    flags_ |= kStartsItem;
+    while ((flags_ & kEndsItem) == 0) {
+      const Queries current = queries;
+      if (!queries.advance(args_, item())) flags_ |= kEndsItem;
+      shared_.finished.await(step_ - stages());
+      copy_words(item().work, shared_.queries(step_).work);
+      if (ptx::elected()) load_step(current);
+      if ((flags_ & kStartsItem) != 0) load_keys();
+
+      ++step_;
+      flags_ = (flags_ & ~kStartsItem) + Shared::stage_bytes(has_bias());
+      if (flags_ >= stages() * Shared::stage_bytes(has_bias())) flags_ &= ~kStageOffsetBits;
+    }
+    flags_ &= ~kEndsItem;
+    if (has_second_key_slot()) flags_ ^= kSecondKeySlot;
+    if ((flags_ & kSecondKeySlot) == 0) flags_ ^= kOddKeyLoad;
+  }
+
+  WARPMAX_DEVICE void load_step(const Queries& queries) {
+    typename Shared::Stage& stage = shared_.stage(flags_);
+    QueryStep& step = shared_.queries(step_);
+    ptx::SharedBarrier& loaded = shared_.loaded.of(step_);
+    const auto [head, tile] = queries.place(args_, item());
+    const auto at =
+        TokenAddress::of(args_, item().work.batch, head, item().work.queries, tile * kRows);
+    const uint32_t slot = queries.describe(args_, item(), step, flags_);
+    constexpr int kTermBytes = sizeof(shared_.step_terms[0]);
+    loaded.arrive_expecting(sizeof(stage) + kTermBytes +
+                            Shared::kBiasPanels * maps_.bias_rows * kRowBytes);
+    load_panels<Shared::kPanels, kRows>(args_, loaded, stage.q, maps_.q, at);
+    load_panels<Shared::kPanels, kRows>(args_, loaded, stage.grad_out, maps_.grad_out, at);
+    loaded.load_bytes(shared_.terms(step_), args_.short_terms_of<float>(slot), kTermBytes);
+    if (!has_bias()) return;
+    load_panels<Shared::kBiasPanels, kRows>(args_, loaded, stage.bias(), maps_.bias,
+                                            TokenAddress::of_bias(args_, step.work), step.tile.key);
+  }
+
+  WARPMAX_DEVICE TokenAddress key_address() const {
+    const Work& work = item().work;
+    return TokenAddress::of(args_, work.batch, work.key_head, work.keys, item().key);
+  }
+
+  WARPMAX_DEVICE void prefetch_keys() const {
+    if (!ptx::elected()) return;
+    prefetch_panels<Shared::kPanels>(args_, maps_.k, key_address());
+    prefetch_panels<Shared::kPanels>(args_, maps_.v, key_address());
+  }
+
+  WARPMAX_DEVICE void load_keys() {
+    // Steps older than the stages have been waited for already.
+    const uint32_t slot_in_use_until = has_second_key_slot() ? last_item_start_ : step_;
+    WARPMAX_NO_UNROLL
+    for (uint32_t step = step_ - stages() + 1; static_cast<int>(slot_in_use_until - step) > 0;
+         ++step)
+      shared_.finished.await(step);
+    last_item_start_ = step_;
+    if (!ptx::elected()) return;
+    typename Shared::Keys& keys = shared_.keys(flags_);
+    ptx::SharedBarrier& loaded = shared_.keys_loaded[Shared::key_slot(flags_)];
+    loaded.arrive_expecting(sizeof(keys));
+    load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.k, maps_.k, key_address());
+    load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.v, maps_.v, key_address());
+  }
+
+  const BackwardArgs& args_;
+  const Maps& maps_;
+  Shared& shared_;
+  uint32_t step_ = 0;
+  uint32_t flags_ = 0;  // all but those of the KeyTile
+  uint32_t last_item_start_ = 0;
+};
+
+}  // namespace warpmax::attention::sm90::backward
