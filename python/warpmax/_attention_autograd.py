@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _ops
-from ._autograd import MaybeTensor, sum_per_head, traced
-from ._ops import BIAS, SINK, Options, Packing
+from ._autograd import MaybeTensor, run_backward, sum_per_head, traced
+from ._ops import BIAS, SINK, TENSOR_OPTIONS, Options, Packing
 
 _functorch_active = torch._C._are_functorch_transforms_active
 _in_dynamo = torch.compiler.is_dynamo_compiling
 
 # Both ops start with q, k, v, the packing, the options and `deterministic`.
 FIRST_OPTION = 3 + len(Packing._fields)
+_LENGTHS = 3 + Packing._fields.index("max_seqlen_q")
+_SCALARS = FIRST_OPTION + TENSOR_OPTIONS
 _SHARED = FIRST_OPTION + len(Options._fields) + 1
 
 
@@ -52,9 +54,8 @@ def attention(
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:
     out, lse, residual, _ = output
-    arguments = (*inputs[:_SHARED], out, lse, residual)
-    ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
-    ctx.scalars = [None if isinstance(a, Tensor) else a for a in arguments]
+    ctx.save_for_backward(*inputs[:_LENGTHS], *inputs[FIRST_OPTION:_SCALARS], out, lse, residual)
+    ctx.scalars = inputs[_LENGTHS:FIRST_OPTION], inputs[_SCALARS:_SHARED]
     ctx.set_materialize_grads(False)
     if residual is not None:
         ctx.mark_non_differentiable(residual)
@@ -67,18 +68,29 @@ def _backward(
         raise NotImplementedError(
             "the probs of warpmax.attention have no derivative; detach them, or use warpmax.softmax"
         )
-    saved = [s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.scalars, strict=True)]
+    *tensors, out, lse, residual = ctx.saved_tensors
+    lengths, scalars = ctx.scalars
     if grad_out is None:
-        grad_out = torch.zeros_like(saved[_SHARED])
+        grad_out = torch.zeros_like(out)
     wants = ctx.needs_input_grad
-    arguments = (*saved, grad_out, grad_lse, wants[FIRST_OPTION + BIAS])
-    if _functorch_active() or forward_ad._current_level >= 0:
-        call = traced().attention_backward if _in_dynamo() else TransformableBackward.apply
-    else:
-        call = _ops.attention_backward
-
     gradients: list[MaybeTensor] = [None] * len(wants)
-    *gradients[:3], gradients[FIRST_OPTION + BIAS], sink_rows = call(*arguments)
+    *gradients[:3], gradients[FIRST_OPTION + BIAS], sink_rows = run_backward(
+        _ops.attention_backward,
+        TransformableBackward,
+        "attention_backward",
+        (
+            *tensors[:_LENGTHS],
+            *lengths,
+            *tensors[_LENGTHS:],
+            *scalars,
+            out,
+            lse,
+            residual,
+            grad_out,
+            grad_lse,
+            wants[FIRST_OPTION + BIAS],
+        ),
+    )
     if wants[FIRST_OPTION + SINK]:
         gradients[FIRST_OPTION + SINK] = sum_per_head(sink_rows.unsqueeze(-1))
     return tuple(gradients)

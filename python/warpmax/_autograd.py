@@ -53,13 +53,21 @@ def softmax_backward(
 ) -> tuple[Any, Any, Any]:
     """The gradients of x, the bias and, row by row, the sink; None where there is none."""
     arguments = (grad, saved, stats, *options, x_dtype, wants_x, bias_shape)
+    grad_x, grad_bias, sink_rows = run_backward(
+        _ops.softmax_backward, TransformableBackward, "softmax_backward", arguments
+    )
+    return grad_x, grad_bias, sink_rows
+
+
+def run_backward(op: Any, transformable: Any, traced_name: str, arguments: tuple[Any, ...]) -> Any:
+    """Calls a backward op the cheapest way that is still right."""
     if _functorch_active() or forward_ad._current_level >= 0:
-        call = traced().softmax_backward if _in_dynamo() else TransformableBackward.apply
+        call = getattr(traced(), traced_name) if _in_dynamo() else transformable.apply
         return call(*arguments)
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return _ops.softmax_backward(*arguments)
+        return op(*arguments)
     with torch._C._AutoDispatchBelowAutograd():
-        return _ops.softmax_backward(*arguments)
+        return op(*arguments)
 
 
 def traced() -> Any:
