@@ -86,15 +86,15 @@ def extra_bytes(length: int, backward: bool) -> int:
 def run_on_gpu(peers: list[str], backward: bool) -> Record:
     ours = [name for name in OURS if backward or name != DETERMINISTIC]
     contenders = {name: GPU_CONTENDERS[name] for name in (*ours, *peers)}
-    grids = cells.gpu_grids()
     return {
         "machine": f"{timing.machine('cuda')}, cuDNN {torch.backends.cudnn.version()}",
         "tiny call": {} if backward else tiny_calls(),
         "extra bytes": {length: extra_bytes(length, backward) for length in (16_384, 163_840)},
         "copy rate": timing.copy_rate(),
         "grids": {
-            title: [measure(cell, contenders, "cuda", backward) for cell in grids[title]]
-            for title in (("dense", "options") if backward else grids)
+            title: [measure(cell, contenders, "cuda", backward) for cell in grid]
+            for title, grid in cells.gpu_grids().items()
+            if not (backward and title == "decode")
         },
     }
 

@@ -38,7 +38,9 @@ def _heads_first(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
 def ours(inputs: Inputs, deterministic: bool = False) -> Call:
     if inputs.offsets is not None:
         arguments = _ragged_arguments(inputs)
-        return lambda: warpmax.attention_varlen(*arguments, causal=inputs.causal)[None]
+        return lambda: warpmax.attention_varlen(
+            *arguments, causal=inputs.causal, deterministic=deterministic
+        )[None]
     return partial(
         warpmax.attention,
         inputs.q,

@@ -14,9 +14,12 @@ def _rates(record: Record, copy_rate: float | None = None) -> dict[str, float]:
     return {name: work / seconds for name, seconds in record["seconds"].items()}
 
 
+def _best_peer(rates: dict[str, float]) -> float:
+    return max((rate for name, rate in rates.items() if name not in OURS), default=0)
+
+
 def _lead(rates: dict[str, float]) -> str:
-    peers = [rate for name, rate in rates.items() if name not in OURS]
-    return f"{rates['warpmax'] / max(peers):.2f}" if peers else ""
+    return f"{rates['warpmax'] / best:.2f}" if (best := _best_peer(rates)) else ""
 
 
 def _grid_table(title: str, records: list[Record], copy_rate: float) -> str:
@@ -24,11 +27,14 @@ def _grid_table(title: str, records: list[Record], copy_rate: float) -> str:
     rows = {record["cell"]: _rates(record, copy_rate if decode else None) for record in records}
     names = [name for name in GPU_CONTENDERS if any(name in rates for rates in rows.values())]
     if title == "dense":
-        rows["geometric mean"] = {
+        means = {
             name: geometric_mean(rates[name] for rates in rows.values())
             for name in names
             if all(name in rates for rates in rows.values())
         }
+        if all(map(_best_peer, rows.values())):
+            means["best in each cell"] = geometric_mean(map(_best_peer, rows.values()))
+        rows["geometric mean"] = means
     unit = "% of the memory limit" if decode else "TFLOP/s"
     return table(
         [f"{title.capitalize()}, {unit}", *names, "warpmax / best peer"],

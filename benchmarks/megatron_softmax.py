@@ -19,7 +19,7 @@ from tables import table
 import warpmax
 
 SHAPES = [(4, 16, 2048, 2048), (1, 16, 4096, 4096)]
-GPT = {"num_layers": 12, "hidden_size": 1024, "num_attention_heads": 16}
+GPT: dict[str, Any] = {"num_layers": 12, "hidden_size": 1024, "num_attention_heads": 16}
 VOCABULARY = 50304
 
 
