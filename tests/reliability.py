@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,26 +19,30 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parent / "python"
 PARTS = ["cases", "sanitizers", "stress"]
 TOOLS = ["memcheck", "initcheck", "synccheck"]
-GROUPS = ["crowded", "attention", "wide", "softmax-fp16", "softmax-bf16", "corrupt"]
+HOPPER_GROUPS = ["crowded", "attention"]
+GROUPS = [*HOPPER_GROUPS, "attention-sm80", "wide", "softmax-fp16", "softmax-bf16", "corrupt"]
 STRESS_TESTS = ["large_tensors", "every_kernel", "concurrency", "corrupt_offsets", "out_of_memory"]
 
 
 def run(title, command, limit, **environment):
     """Prints the output in one piece, as other commands run beside it. True if it passed."""
     started = time.monotonic()
-    # timeout ends the command's children too: a kernel that hangs must not keep the GPU.
-    finished = subprocess.run(
-        ["timeout", "--signal=INT", "--kill-after=5", str(limit), *map(str, command)],
-        env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        check=False,
-    )
+    # Not a pipe, which a process that outlives the limit would keep open.
+    with tempfile.TemporaryFile("w+") as log:
+        # timeout ends the command's children too: a kernel that hangs must not keep the GPU.
+        finished = subprocess.run(
+            ["timeout", "--signal=INT", "--kill-after=5", str(limit), *map(str, command)],
+            env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            check=False,
+        )
+        log.seek(0)
+        output = log.read()
     verdict = {0: "passed", 124: "TIMED OUT"}.get(finished.returncode, "FAILED")
     seconds = time.monotonic() - started
-    output = re.sub(r"(?m)^\.+ +\[ *\d+%\]\n", "", finished.stdout)  # pytest's lines of dots
+    output = re.sub(r"(?m)^\.+ +\[ *\d+%\]\n", "", output)  # pytest's lines of dots
     sys.stdout.write(f"==> {title}: {verdict} in {seconds:.0f} s\n{output}")
     sys.stdout.flush()
     return finished.returncode == 0
@@ -63,6 +68,11 @@ def sanitize(tool, group, limit):
         command += ["--padding", 256, "--report-api-errors", "no"]
     if tool != "initcheck":  # which has to see what PyTorch's kernels write
         command += ["--kernel-name", "kns=warpmax"]
+    elif group in HOPPER_GROUPS:
+        # initcheck does not see TMA's stores, so it would report all that follows from the sums
+        # of q's gradient. "attention-sm80" checks the kernel that reads those.
+        command += ["--kernel-name-exclude", "kns=round_query_sums"]
+        command += ["--check-api-memory-access", "no"]
     command += [sys.executable, TESTS / "every_kernel.py", "cuda", group]
     # Each tensor is then an allocation of its own, with its true size and no earlier contents.
     return run(f"{tool} {group}", command, limit, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

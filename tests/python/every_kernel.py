@@ -121,16 +121,14 @@ def ragged_calls(device, dtype, sizes, offsets_q, offsets_k, function=launch):
         function(warpmax.attention_varlen, grad, **qkv, **packing, **options)
 
 
-def on_each_kernel(calls):
+def on_sm80(calls):
     def run(device, dtype):
-        for kernel in ("default", "sm80") if dtype in HALF_TYPES else ("default",):
-            with mock.patch.dict(os.environ, WARPMAX_ATTENTION_KERNEL=kernel):
-                calls(device, dtype)
+        with mock.patch.dict(os.environ, WARPMAX_ATTENTION_KERNEL="sm80"):
+            calls(device, dtype)
 
     return run
 
 
-@on_each_kernel
 def attention_calls(device, dtype):
     for sizes in TUNED_SIZES if dtype in HALF_TYPES else [(80, 72)]:
         dense_calls(device, dtype, 1, 150, 520, 2, 1, sizes)
@@ -138,6 +136,9 @@ def attention_calls(device, dtype):
         ragged_calls(device, dtype, sizes, *offsets)
     dense_calls(device, dtype, 1, 100, 136, 1, 1, (64, 64), [False])  # the shorter tile for 64
     dense_calls(device, dtype, 1, 2, 2504, 8, 2, (128, 128), [False])  # packed heads, split keys
+
+
+def odd_size_calls(device, dtype):
     grad, qkv = tokens(device, dtype, [2], 70, 75, 2, 2, (13, 50))
     launch(warpmax.attention, grad, **qkv, return_lse=True, return_probs=True)
 
@@ -155,7 +156,6 @@ def crowded_calls(device, dtype):
                 launch(attend, grad, **qkv, deterministic=True)
 
 
-@on_each_kernel
 def corrupt_offset_calls(device, dtype):
     """The results mean nothing and may be unwritten, so this is for memcheck alone."""
 
@@ -177,10 +177,23 @@ WIDE_TYPES = [torch.float32, torch.float64]
 GROUPS = {
     "softmax-fp16": [(softmax_calls, torch.float16)],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
-    "wide": [(calls, dtype) for calls in (softmax_calls, attention_calls) for dtype in WIDE_TYPES],
+    "wide": [
+        (calls, dtype)
+        for calls in (softmax_calls, attention_calls, odd_size_calls)
+        for dtype in WIDE_TYPES
+    ],
     "attention": [(attention_calls, dtype) for dtype in HALF_TYPES],
+    "attention-sm80": [
+        (on_sm80(calls), dtype)
+        for calls in (attention_calls, odd_size_calls)
+        for dtype in HALF_TYPES
+    ],
     "crowded": [(crowded_calls, torch.bfloat16)],
-    "corrupt": [(corrupt_offset_calls, dtype) for dtype in (torch.bfloat16, torch.float32)],
+    "corrupt": [
+        (corrupt_offset_calls, torch.bfloat16),
+        (on_sm80(corrupt_offset_calls), torch.bfloat16),
+        (corrupt_offset_calls, torch.float32),
+    ],
 }
 
 
@@ -194,4 +207,6 @@ def run_groups(device, names):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    # Autograd's own thread aborts the process if it is still at work when Python exits.
+    torch.autograd.set_multithreading_enabled(False)
     run_groups(sys.argv[1], sys.argv[2:])

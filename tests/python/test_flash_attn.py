@@ -86,7 +86,9 @@ def test_signed_probs(backend, dtype):
     torch.manual_seed(1)
     results = flash_attn.flash_attn_func(q, k, v, 0.25, return_attn_probs=True, **options)
     assert_signs_mark_dropout(*results, q, k, v, **options)
-    assert (results[2] < 0).sum() / (results[2] != 0).sum() == pytest.approx(0.25, abs=0.02)
+    assert int((results[2] < 0).sum()) / int((results[2] != 0).sum()) == pytest.approx(
+        0.25, abs=0.02
+    )
 
     after = torch.rand(3, device=backend)
     torch.manual_seed(1)
