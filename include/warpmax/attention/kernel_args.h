@@ -19,7 +19,6 @@ struct KernelArgs : Params {
 
   // Scores stay unscaled for as long as they can: times `score_unit`, they are the true ones.
   bool scales_first = false;
-  bool changes_scores = false;  // by that, a bias or slopes
   Real score_unit;
   Real score_unit_log2;
   float headroom = 0;  // how far a score may pass its row's maximum before that is updated
@@ -48,8 +47,8 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
 
   constexpr double kHeadroomLog2 = 6;  // at most doubled by rounding, and 2^12 fits fp16
   args.scales_first = !has_foldable_scale(params) || plan.kernel == Kernel::kSimple;
-  args.changes_scores = args.scales_first || params.bias || params.alibi_slopes;
-  const double unit = args.changes_scores ? 1 : params.scale.as<double>();
+  const bool changes_scores = args.scales_first || params.bias || params.alibi_slopes;
+  const double unit = changes_scores ? 1 : params.scale.as<double>();
   args.score_unit = Real(unit);
   args.score_unit_log2 = Real(unit * M_LOG2E);
   args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));

@@ -131,7 +131,6 @@ struct Product;
     }                                                                                              \
   };
 
-WARPMAX_PRODUCT(32, 16, 17, 18, 19, 20, 21, 22)
 WARPMAX_PRODUCT(64, 32, 33, 34, 35, 36, 37, 38)
 WARPMAX_PRODUCT(80, 40, 41, 42, 43, 44, 45, 46)
 WARPMAX_PRODUCT(96, 48, 49, 50, 51, 52, 53, 54)

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
   for (QuerySteps<kRows, kKeys, true> queries(args, item); queries.advance(args, item);) {
     queries.describe(args, item, step);
     const auto scores = shared.find(of_k ? Wanted::kProductGradients : Wanted::kWeights, args,
-                                    step.work, step.slot, {item.key, step.tile.flags});
+                                    step.work, step.slot, step.tile);
     shared.products.add_weighted(
         shared.transposed(scores),
         Tokens::queries(of_k ? args.q : args.grad.out, features, step.work), column, sums);

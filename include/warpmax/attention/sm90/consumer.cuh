@@ -139,34 +139,21 @@ class Consumer {
   }
 
   WARPMAX_DEVICE void multiply_keys(Fragment<float, Traits::kKeys>& scores) {
-    using Product = ptx::Product<Traits::kKeys>;
     const char* rows =
         shared_.queries(items_ - 1, bias_rows_ != 0) + group() * ptx::kWarpgroupRows * kRowBytes;
     const ptx::SharedMatrix q(ptx::shared_address(rows), Traits::kRows);
     const ptx::SharedMatrix k(ptx::shared_address(shared_.keys[Shared::stage(step_)]),
                               Traits::kKeys);
-    ptx::begin_products();
-    WARPMAX_UNROLL
-    for (int d = 0; d < Traits::kHeadSize; d += 16) {
-      Product::template from_shared<T>(scores.value, q.at(0, d), k.at(0, d), d > 0);
-    }
-    ptx::commit_products();
+    start_dot<T, Traits::kHeadSize>(q, k, scores);
   }
 
   WARPMAX_DEVICE void multiply_values() {
-    using Product = ptx::Product<Traits::kValueSize>;
     const ptx::SharedMatrix v(ptx::shared_address(shared_.values[Shared::stage(step_)]),
                               Traits::kKeys);
     shared_.values_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
     ptx::pin(out_.value);
     ptx::pin(weights_);
-    ptx::begin_products();
-    WARPMAX_UNROLL
-    for (int key = 0; key < Traits::kKeys; key += 16) {
-      Product::template from_registers<T>(out_.value, weights_ + key / 4, v.at(key, 0),
-                                          out_has_sums_ || key > 0);
-    }
-    ptx::commit_products();
+    start_weighted_sum<T>(weights_, v, 0, out_has_sums_, out_);
   }
 
   WARPMAX_DEVICE RowFactors<float> finish(uint32_t item) const {

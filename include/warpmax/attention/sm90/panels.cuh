@@ -1,5 +1,5 @@
-// Tiles in shared memory are panels of 64 columns, each one TMA box. Loading them, and waiting
-// for their products.
+// Tiles in shared memory are panels of 64 columns, each one TMA box. Loading them, and
+// multiplying them.
 #pragma once
 
 #include "warpmax/attention/sm90/tensor_maps.h"
@@ -30,6 +30,32 @@ WARPMAX_DEVICE void prefetch_panels(const Params& params, const CUtensorMap& map
     ptx::prefetch_tile(
         map, {panel * kPanelColumns, at.head, at.token, at.outer, TokenAddress::fifth(params)});
   }
+}
+
+// Starts result = rows * keys, transposed, summing over kSize features.
+template <class T, int kSize, int kKeys>
+WARPMAX_DEVICE void start_dot(const ptx::SharedMatrix& rows, const ptx::SharedMatrix& keys,
+                              Fragment<float, kKeys>& result) {
+  ptx::begin_products();
+  WARPMAX_UNROLL
+  for (int d = 0; d < kSize; d += 16) {
+    ptx::Product<kKeys>::template from_shared<T>(result.value, rows.at(0, d), keys.at(0, d), d > 0);
+  }
+  ptx::commit_products();
+}
+
+// Starts result = weights * the tokens' columns from `column` on, or adds that to it.
+template <class T, int kPairs, int kColumns>
+WARPMAX_DEVICE void start_weighted_sum(const uint32_t (&weights)[kPairs],
+                                       const ptx::SharedMatrix& tokens, int column, bool adds,
+                                       Fragment<float, kColumns>& result) {
+  ptx::begin_products();
+  WARPMAX_UNROLL
+  for (int key = 0; key < 4 * kPairs; key += 16) {
+    ptx::Product<kColumns>::template from_registers<T>(result.value, weights + key / 4,
+                                                       tokens.at(key, column), adds || key > 0);
+  }
+  ptx::commit_products();
 }
 
 template <int kStillRunning, int kColumns>

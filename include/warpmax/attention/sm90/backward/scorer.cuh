@@ -119,12 +119,7 @@ class Scorer {
   static WARPMAX_DEVICE void dot(const char* rows, const char* keys, Scores& result) {
     const ptx::SharedMatrix a(ptx::shared_address(rows), kRows);
     const ptx::SharedMatrix b(ptx::shared_address(keys), kKeys);
-    ptx::begin_products();
-    WARPMAX_UNROLL
-    for (int d = 0; d < kSize; d += 16) {
-      ptx::Product<kKeys>::template from_shared<T>(result.value, a.at(0, d), b.at(0, d), d > 0);
-    }
-    ptx::commit_products();
+    start_dot<T, kSize>(a, b, result);
   }
 
   // result = scores * the keys' columns from `column` on
@@ -132,13 +127,7 @@ class Scorer {
                                            int column, Sums& result) {
     const ptx::SharedMatrix b(ptx::shared_address(keys), kKeys);
     if (column == 0) ptx::pin(scores);
-    ptx::begin_products();
-    WARPMAX_UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      ptx::Product<kColumns>::template from_registers<T>(result.value, scores + key / 4,
-                                                         b.at(key, column), key > 0);
-    }
-    ptx::commit_products();
+    start_weighted_sum<T>(scores, b, column, false, result);
   }
 
   // Its last columns go to `last`, and are handed over once the next step's first product runs.
