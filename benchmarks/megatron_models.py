@@ -14,6 +14,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from optimizer_steps import adamw_step
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import HashStore
 
@@ -138,15 +139,6 @@ def gpt_training_step(
             attention_dropout=dropout,
             masked_softmax_fusion=False,  # or the stock class would run warpmax's softmax
         )
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
         tokens = torch.randint(vocabulary, (batch, length), device=device)
         mask = causal_mask(1, length, device) if attention == "eager" else None
-
-        def step() -> Tensor:
-            loss = gpt_loss(model, tokens, mask)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss.detach()
-
-        yield step, tokens.numel()
+        yield adamw_step(model, lambda: gpt_loss(model, tokens, mask)), tokens.numel()

@@ -13,6 +13,7 @@ import torch
 from megatron.core.fusions import fused_softmax
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import attention_mask_func
+from optimizer_steps import adamw_step
 from softmax_contenders import apex_module
 from tables import table
 
@@ -43,15 +44,9 @@ def step_seconds(fused: bool, shape: tuple[int, ...]) -> float:
     model = megatron_models.build(
         "gpt", VOCABULARY, length, torch.bfloat16, masked_softmax_fusion=fused, **GPT
     )
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     tokens = torch.randint(VOCABULARY, (batch, length), device="cuda")
     mask = megatron_models.causal_mask(batch, length, "cuda")
-
-    def step() -> None:
-        megatron_models.gpt_loss(model, tokens, mask).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
+    step = adamw_step(model, lambda: megatron_models.gpt_loss(model, tokens, mask))
     return timing.wall_seconds(step, calls=2, rounds=5)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from optimizer_steps import adamw_step
 from torch import Tensor
 
 import warpmax
@@ -100,16 +101,7 @@ def _transformers_step(
         )
     model.train()
     inputs = {name: v.to(device) if isinstance(v, Tensor) else v for name, v in task.inputs.items()}
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-
-    def step() -> Tensor:
-        loss = model(**inputs).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    yield step, task.tokens
+    yield adamw_step(model, lambda: model(**inputs).loss), task.tokens
 
 
 def _megatron_step(
