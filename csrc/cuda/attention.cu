@@ -9,9 +9,16 @@
 #include "warpmax/attention/cuda.h"
 #include "warpmax/attention/mask_summary.cuh"
 #include "warpmax/attention/unused_tokens.cuh"
+#include "warpmax/ptx/early_start.cuh"
 
 namespace warpmax::attention::cuda_backend {
 namespace {
+
+// The main kernel cannot start early behind a memset. A mask's summary clears the counter too.
+__global__ void clear_counter_kernel(uint32_t* counter) {
+  ptx::await_last_kernel();
+  *counter = 0;
+}
 
 template <class T>
 cudaError_t attend(const Launch& launch) {
@@ -19,8 +26,9 @@ cudaError_t attend(const Launch& launch) {
     return launch_simple<T>(launch);
   } else {
     const KernelArgs& args = launch.args;
-    if (args.counter)
-      WARPMAX_TRY(cudaMemsetAsync(args.counter, 0, sizeof(uint32_t), launch.stream));
+    if (args.counter != nullptr && !args.mask_summary)
+      WARPMAX_TRY(launch_kernel(clear_counter_kernel, Grid::starting_early(1), 1, 0, launch.stream,
+                                args.counter));
     WARPMAX_TRY(summarise_mask(launch));
     WARPMAX_TRY((launch_half<T, kHeadShapeCount>(launch)));
     if (args.split_sums == nullptr) return cudaSuccess;

@@ -74,16 +74,42 @@ cudaError_t launch_half(const AnyLaunch& launch) {
 }
 
 #ifdef __CUDACC__
+struct Grid {
+  dim3 blocks;
+  unsigned cluster_blocks = 1;
+  bool starts_early = false;  // see ptx/early_start.cuh
+
+  Grid(dim3 blocks) : blocks(blocks) {}
+  Grid(int64_t blocks, int cluster_blocks = 1) : blocks(blocks), cluster_blocks(cluster_blocks) {}
+
+  static Grid starting_early(int64_t blocks) {
+    Grid grid(blocks);
+    grid.starts_early = true;
+    return grid;
+  }
+};
+
 template <class... Args>
-cudaError_t launch_kernel(void (*kernel)(Args...), dim3 grid, int threads, int shared_bytes,
+cudaError_t launch_kernel(void (*kernel)(Args...), Grid grid, int threads, int shared_bytes,
                           cudaStream_t stream, const Args&... args) {
   if (shared_bytes > 48 * 1024) {
     WARPMAX_TRY(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{grid.blocks, dim3(threads), static_cast<size_t>(shared_bytes),
+                            stream,      attributes,    0};
+  if (grid.cluster_blocks > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {grid.cluster_blocks, 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const void* pointers[] = {&args...};
-  return cudaLaunchKernel(kernel, grid, threads, const_cast<void**>(pointers), shared_bytes,
-                          stream);
+  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel),
+                             const_cast<void**>(pointers));
 }
 #endif
 

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <set>
 #include <tuple>
 #include <vector>
 
@@ -160,6 +161,13 @@ TEST(AttentionPlan, LongCallsNeedNoWorkspaceButACounter) {
   EXPECT_EQ(make_plan(params, kHopper).packed_heads, 1);
 }
 
+TEST(AttentionPlan, PartnerBlocksComeInPairs) {
+  Params params = dense(1, 3, 3, 500, 100);
+  params.head_size = 256;
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).blocks, 6);
+  EXPECT_EQ(make_backward_plan(params, {}, {Kernel::kSm90, 3}).blocks, 4);
+}
+
 TEST(AttentionPlan, SomeHeadSizesDoNotPayForThePowerOfTwo) {
   for (const auto& [head, value] : {std::pair{80, 80}, {96, 96}, {192, 128}}) {
     EXPECT_EQ(kHeadShapes[head_shape_for(head, value)].head_size, head);
@@ -167,17 +175,45 @@ TEST(AttentionPlan, SomeHeadSizesDoNotPayForThePowerOfTwo) {
   }
 }
 
+template <int kColumns>
+void expect_band_bits(int lane, KeyRange<int> upper, KeyRange<int> lower) {
+  FragmentBits<kColumns> bits{};
+  bits.set_outside(lane, upper, lower);
+  std::set<int> elements;
+  for (int n = 0; n < kColumns / 2; ++n) {
+    const int e = bits.nth_element(n);
+    const int column = lane_column(lane) + column_of(e);
+    ASSERT_EQ(bits[e], !(row_of(e) == 0 ? upper : lower).contains(column));
+    ASSERT_LT(e, kColumns / 2);
+    elements.insert(e);
+  }
+  ASSERT_EQ(elements.size(), kColumns / 2);
+}
+
 TEST(AttentionFragment, BandBitsMatchTheColumns) {
-  for (int lane = 0; lane < kLanes; lane += 3) {
-    for (int begin = -3; begin < 90; ++begin) {
-      for (int end = begin; end < 90; end += 5) {
-        FragmentBits<80> bits{};
-        bits.set_outside(lane, 1, begin, end);
-        for (int e = 0; e < 40; ++e) {
-          const int column = lane_column(lane) + column_of(e);
-          ASSERT_EQ(bits[e], row_of(e) == 1 && (column < begin || column >= end));
-        }
+  for (int lane = 0; lane < 4; ++lane) {
+    for (int begin = -11; begin < 140; ++begin) {
+      for (int end = begin; end < 140; end += 5) {
+        expect_band_bits<32>(lane, {begin, end}, {-kMaxLength, end + 8});
+        expect_band_bits<64>(lane, {begin, kMaxLength}, {begin + 8, end});
+        expect_band_bits<128>(lane, {begin, end}, {begin + 8, end + 8});
       }
+    }
+  }
+}
+
+TEST(AttentionDropout, DoesNotDependOnUnrolling) {
+  const uint64_t seed = 42;
+  int blocks = 0;
+  for (const double rate : {0.5, 0.1, 0.01, 0.001}) {
+    const Dropout dropout = Dropout::make(&seed, rate);
+    EXPECT_EQ(dropout.blocks, ++blocks);
+    for (uint32_t key = 0; key < 64 * 1024; key += 64) {
+      uint32_t looped[1];
+      uint32_t unrolled[1];
+      dropout.draw(seed, 32, key, 5, looped);
+      dropout.draw<2>(seed, 32, key, 5, unrolled);
+      ASSERT_EQ(looped[0], unrolled[0]);
     }
   }
 }

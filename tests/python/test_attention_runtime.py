@@ -121,6 +121,25 @@ def test_graph_replays_follow_the_mask_and_draw_anew(backend):
     assert torch.equal(masked, warpmax.attention(*qkv, hide=hide, causal=True))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@each_gpu_kernel
+def test_a_kernel_that_starts_early_waits_for_its_input(backend, causal):
+    """Each call's keys are the last one's result, in memory that an earlier one has used."""
+
+    def chain(between):
+        x = first
+        for _ in range(6):
+            between()
+            x = warpmax.attention(first, x, first, causal=causal)
+        return x
+
+    first = randn(3, 1000, 7, 64, device=backend, dtype=torch.bfloat16)
+    want = chain(torch.cuda.synchronize)
+    torch.use_deterministic_algorithms(False)  # or a kernel would fill each result first
+    torch.cuda._sleep(20_000_000)  # until all are queued
+    assert torch.equal(chain(lambda: None), want)
+
+
 @each_gpu_kernel
 def test_recycled_workspace(backend):
     qkv = make_qkv(backend, torch.bfloat16, 2, 1, 8000, 8, 2)

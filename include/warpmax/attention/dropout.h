@@ -37,14 +37,15 @@ struct Dropout {
     return *seed + static_cast<uint64_t>(batch << 32 | head) * 0x9E3779B97F4A7C15;
   }
 
-  // Sets the bits of the scores that `lane` keeps in kWords blocks, from `first_key` on.
-  template <int kWords>
+  // Sets the bits of the scores that `lane` keeps in kWords blocks, from `first_key` on. The last
+  // kUnrolled Philox blocks come after the loop, where they can mingle with the caller's next work.
+  template <int kUnrolled = 0, int kWords>
   WARPMAX_INLINE constexpr void draw(uint64_t stream, uint32_t query, uint32_t first_key, int lane,
                                      uint32_t (&kept)[kWords]) const {
-    WARPMAX_UNROLL
-    for (int w = 0; w < kWords; ++w) kept[w] = ~0U;
-    WARPMAX_NO_UNROLL
-    for (int block = 0; block < blocks; ++block) {
+    static_assert(kUnrolled <= 2);
+    // draw >= dropped, from the lowest digit up. Block -1 changes nothing.
+    const auto compare = [&](int block) {
+      const uint32_t rate = dropped << 4 >> (4 * block + 4);
       WARPMAX_UNROLL
       for (int w = 0; w < kWords; ++w) {
         const uint32_t place = ((first_key / kWordKeys + w) * kLanes + lane) * 4 + block;
@@ -52,14 +53,19 @@ struct Dropout {
             philox({{static_cast<uint32_t>(stream), place, static_cast<uint32_t>(stream >> 32),
                      query / kWarpRows}},
                    0xA4093822, 0x299F31D0);
-        // draw >= dropped, from the lowest digit up.
         WARPMAX_UNROLL
         for (int d = 0; d < 4; ++d) {
-          const uint32_t rate_digit = 0 - (dropped >> (4 * block + d) & 1);
+          const uint32_t rate_digit = 0 - (rate >> d & 1);
           kept[w] = (digits.word[d] & kept[w]) | (~rate_digit & (digits.word[d] | kept[w]));
         }
       }
-    }
+    };
+    WARPMAX_UNROLL
+    for (int w = 0; w < kWords; ++w) kept[w] = ~0U;
+    WARPMAX_NO_UNROLL
+    for (int block = 0; block < blocks - kUnrolled; ++block) compare(block);
+    WARPMAX_UNROLL
+    for (int left = kUnrolled; left > 0; --left) compare(blocks - left);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "warpmax/core/band.h"
 #include "warpmax/core/integers.h"
 
 namespace warpmax::attention {
@@ -45,29 +46,33 @@ struct FragmentBits {
     return row_of(element) * 16 + element % 32 / 4 * 2 + element % 2;
   }
 
+  // The elements in the order of their bits, of which ptxas then tests seven at once.
+  static WARPMAX_INLINE constexpr int nth_element(int n) {
+    constexpr int kRowBits = smaller(kColumns, kWordKeys) / 4;
+    return n / 32 * 32 + n % kRowBits / 2 * 4 + n / kRowBits % 2 * 2 + n % 2;
+  }
+
   WARPMAX_INLINE constexpr bool operator[](int element) const {
     return (word[element / 32] & 1U << bit_of(element)) != 0;
   }
 
-  // Sets the bits of `row` whose columns lie outside [begin, end).
-  WARPMAX_INLINE constexpr void set_outside(int lane, int row, int begin, int end) {
-    const int first = elements_before(lane, begin);
-    const int last = elements_before(lane, end);
-    WARPMAX_UNROLL
-    for (int w = 0; w < kWords; ++w) {
-      const uint32_t inside = low_bits(last - 16 * w) & ~low_bits(first - 16 * w);
-      word[w] |= (~inside & 0xFFFF) << (16 * row);
-    }
+  // Sets the bits whose columns lie outside their row's range.
+  WARPMAX_INLINE constexpr void set_outside(int lane, KeyRange<int> upper, KeyRange<int> lower) {
+    static_assert(kWords <= 2);
+    const uint32_t rows[2] = {outside(lane, upper), outside(lane, lower)};
+    word[0] |= (rows[0] & 0xFFFF) | rows[1] << 16;
+    if constexpr (kWords == 2) word[1] |= rows[0] >> 16 | (rows[1] & 0xFFFF0000);
   }
 
  private:
-  static WARPMAX_INLINE constexpr int elements_before(int lane, int column) {
-    column = clamped(column, 0, kColumns);
-    return (column >> 3) * 2 + clamped((column & 7) - lane_column(lane), 0, 2);
+  // A bit for each of a row's elements.
+  static WARPMAX_INLINE constexpr uint32_t outside(int lane, KeyRange<int> range) {
+    return before(range.begin - lane_column(lane)) | ~before(range.end - lane_column(lane));
   }
 
-  static WARPMAX_INLINE constexpr uint32_t low_bits(int count) {
-    return (1U << clamped(count, 0, 16)) - 1;
+  static WARPMAX_INLINE constexpr uint32_t before(int column) {
+    const int elements = (column >> 3) * 2 + smaller(column & 7, 2);
+    return ~static_cast<uint32_t>(~uint64_t{0} << clamped(elements, 0, 32));
   }
 };
 

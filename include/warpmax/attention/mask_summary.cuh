@@ -17,6 +17,7 @@ struct SummaryShape {
 // A block to a tile.
 __global__ void __launch_bounds__(kSummaryThreads)
     summarise_mask_kernel(const __grid_constant__ KernelArgs args, const SummaryShape shape) {
+  if (blockIdx.x == 0 && threadIdx.x == 0 && args.counter != nullptr) *args.counter = 0;
   uint32_t digits = blockIdx.x;
   int index[kAxes];
   WARPMAX_UNROLL

@@ -51,39 +51,40 @@ WARPMAX_DEVICE void store_split(const KernelArgs& args, const Work& work, int fi
   }
 }
 
-// Of a fragment's 16 rows by 16 columns, where the 8 elements that a lane stores begin.
-WARPMAX_DEVICE int stored_row() {
+// Writes the first `columns` of values * final. target(row) is where one of the 16 rows goes, or
+// null. A quad trades its pairs, so that it stores 64 adjacent bytes: memory is slow to take fewer.
+template <class T, int kColumns, class Target>
+WARPMAX_DEVICE void store_fragment(const Fragment<float, kColumns>& values,
+                                   const RowFactors<float>& final, int columns, Target target) {
   const int lane = fresh_lane_index();
-  return lane_row(lane, lane % 2);
+  const int first_column = lane % 4 * 8;
+  WARPMAX_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    T* row = target(lane_row(lane, r));
+    const int own_columns = row != nullptr ? columns - first_column : 0;
+    WARPMAX_UNROLL
+    for (int column = 0; column < kColumns; column += 32) {
+      uint32_t pairs[4] = {};
+      WARPMAX_UNROLL
+      for (int p = 0; p < 4; ++p) {
+        const int e = column / 2 + 4 * p + 2 * r;
+        if (e < values.kSize)
+          pairs[p] = ptx::pack_scaled<T>(values[e], values[e + 1], final.factor[r]);
+      }
+      quad_transpose(pairs);
+      ptx::store_if(column < own_columns, row + first_column + column, pairs);
+    }
+  }
 }
 
-WARPMAX_DEVICE int stored_column() { return fresh_lane_index() % 4 / 2 * 8; }
-
-// Writes the first `columns` of values * final; `row` is where stored_row() goes. A quad trades
-// its pairs, so that each lane stores 16 adjacent bytes.
-template <class T, int kColumns>
-WARPMAX_DEVICE void store_fragment(T* row, int columns, const Fragment<float, kColumns>& values,
-                                   const RowFactors<float>& final) {
-  const int lane = fresh_lane_index();
-  const int first_column = stored_column();
-  row += first_column;
-  columns -= first_column;
-  WARPMAX_UNROLL
-  for (int column = 0; column < kColumns; column += 16) {
-    uint32_t pairs[4];
-    WARPMAX_UNROLL
-    for (int p = 0; p < 4; ++p) {
-      const int e = column / 2 + 2 * p;
-      const float factor = final.factor[row_of(e)];
-      pairs[p] = ptx::pack<T>(values[e] * factor, values[e + 1] * factor);
-    }
-    quad_transpose(pairs);
-    ptx::store_if(column < columns, row + column, pairs);
-  }
-  if ((lane % 2 == 0 ? final.factor[0] : final.factor[1]) != 0) return;
-  WARPMAX_NO_UNROLL
-  for (int column = 0; column < smaller(columns, kColumns); column += 16)
-    ptx::store_if(true, row + column, {});
+// The target for a warp's rows of a tensor that is laid out as q is.
+template <class T>
+WARPMAX_DEVICE auto query_rows(const KernelArgs& args, const View& view, const Work& work,
+                               int first_row, int column = 0) {
+  return [&, first_row, column](int number) -> T* {
+    const TileRow row = work.row(args, first_row + number);
+    return row.exists ? view.row<T>(work.token(row.index)) + column : nullptr;
+  };
 }
 
 template <class T, int kColumns>
@@ -91,9 +92,7 @@ WARPMAX_DEVICE void store_rows(const KernelArgs& args, const Work& work, int fir
                                const Fragment<float, kColumns>& values,
                                const RowFactors<float>& final) {
   if (args.split_sums != nullptr) return store_split(args, work, first_row, values);
-  const TileRow row = work.row(args, first_row + stored_row());
-  store_fragment(args.out.row<T>(work.token(row.index)), row.exists ? args.value_size : 0, values,
-                 final);
+  store_fragment<T>(values, final, args.value_size, query_rows<T>(args, args.out, work, first_row));
 }
 
 // Weights as the left operand of the product with the values.

@@ -15,10 +15,11 @@ namespace warpmax::attention {
 // a call lacks costs as much as 30 instructions, so the usual sets have loops of their own.
 using Options = uint32_t;
 inline constexpr Options kNoOptions = 0;
-inline constexpr Options kMask = 1;        // in the tiles that it cuts
-inline constexpr Options kDropout = 2;     // always
-inline constexpr Options kStagedBias = 4;  // always, and nothing else changes the scores
-inline constexpr Options kAnyOptions = 8;  // those that the call has
+inline constexpr Options kMask = 1;         // in the tiles that it cuts
+inline constexpr Options kDropout = 2;      // always
+inline constexpr Options kStagedBias = 4;   // always, and nothing else changes the scores
+inline constexpr Options kAnyOptions = 8;   // those that the call has
+inline constexpr Options kGivenDraws = 16;  // with any of those: dropout's bits come by keep()
 
 template <class Traits>
 inline constexpr Options kOptionsOf = Traits::kGeneral ? kAnyOptions : kNoOptions;
@@ -53,7 +54,7 @@ template <class T, int kKeys, Options kOptions, int kBiasKeys = 64>
 class TileRules {
   using Acc = Accumulator<T>;
   using Scores = Fragment<Acc, kKeys>;
-  static constexpr bool kGeneral = kOptions == kAnyOptions;
+  static constexpr bool kGeneral = (kOptions & kAnyOptions) != 0;
 
  public:
   // Does all that needs no scores, so that it can run while they are computed.
@@ -63,19 +64,25 @@ class TileRules {
       if (tile.is(KeyTile::kCutByMask)) hidden_ = read_mask<kKeys>(args, work, first_row, tile.key);
     }
     if (drops()) {
-      args.dropout.draw(args.dropout.stream(work.batch, work.head), work.first_query + first_row,
-                        tile.key, fresh_lane_index(), kept_.word);
-      if (kKeys < kWordKeys) kept_.word[0] >>= tile.key % kWordKeys / 4;
+      stream_ = args.dropout.stream(work.batch, work.head);
+      if constexpr (kOptions == kAnyOptions) draw_kept<0>();
     }
     if (tile.is(KeyTile::kCutByBand)) {
-      WARPMAX_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const KeyRange<int> visible = work.visible(row(r).query);
-        hidden_.set_outside(fresh_lane_index(), r, visible.begin - tile.key,
-                            visible.end - tile.key);
-      }
+      const auto visible = [&](int r) {
+        const KeyRange<int> keys = work.visible(row(r).query);
+        return KeyRange<int>{keys.begin - tile.key, keys.end - tile.key};
+      };
+      hidden_.set_outside(fresh_lane_index(), visible(0), visible(1));
     }
   }
+
+  // A loop that always drops chooses when to draw. kUnrolled is Dropout::draw()'s.
+  template <int kUnrolled>
+  WARPMAX_DEVICE void draw() {
+    if constexpr ((kOptions & kDropout) != 0) draw_kept<kUnrolled>();
+  }
+
+  WARPMAX_DEVICE void keep(const FragmentBits<kKeys>& kept) { kept_ = kept; }
 
   // From products to scores, in the unit args.score_unit. With a softcap, it calls
   // keep_slopes(element, its derivative, the next one's) for every pair. `staged_bias` is what
@@ -101,8 +108,10 @@ class TileRules {
     }
     if (tile_.is(KeyTile::kCutByBand | KeyTile::kCutByMask)) {
       WARPMAX_UNROLL
-      for (int e = 0; e < Scores::kSize; ++e)
+      for (int n = 0; n < Scores::kSize; ++n) {
+        const int e = hidden_.nth_element(n);
         scores[e] = hidden_[e] ? hidden_score<Acc>() : scores[e];
+      }
     }
   }
 
@@ -113,7 +122,10 @@ class TileRules {
   WARPMAX_DEVICE void drop(Scores& weights) const {
     if (!drops()) return;
     WARPMAX_UNROLL
-    for (int e = 0; e < Scores::kSize; ++e) weights[e] = kept_[e] ? weights[e] : 0;
+    for (int n = 0; n < Scores::kSize; ++n) {
+      const int e = kept_.nth_element(n);
+      weights[e] = kept_[e] ? weights[e] : 0;
+    }
   }
 
   // The same for a half type's pairs, in half the instructions.
@@ -125,6 +137,13 @@ class TileRules {
   }
 
  private:
+  template <int kUnrolled>
+  WARPMAX_DEVICE void draw_kept() {
+    args_.dropout.template draw<kUnrolled>(stream_, work_.first_query + first_row_, tile_.key,
+                                           fresh_lane_index(), kept_.word);
+    if (kKeys < kWordKeys) kept_.word[0] >>= tile_.key % kWordKeys / 4;
+  }
+
   WARPMAX_DEVICE RowIndex<int> row(int r) const {
     return work_.row(args_, first_row_ + lane_row(fresh_lane_index(), r)).index;
   }
@@ -219,6 +238,7 @@ class TileRules {
   int first_row_;
   KeyTile tile_;
   FragmentBits<kKeys> hidden_{};
+  uint64_t stream_ = 0;
   FragmentBits<kKeys> kept_{};
 };
 

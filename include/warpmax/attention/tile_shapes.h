@@ -46,7 +46,7 @@ inline constexpr HeadShape kHeadShapes[] = {
     { 96,  96, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
     {128, 128, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
     {192, 128, {{128, 128}, {128, 128}}, {{ 64,  64}, {64, 64}}},
-    {256, 256, {{128,  80}, {128,  64}}, {{ 64,  64}, {64, 64}}},
+    {256, 256, {{128,  64}, {128,  64}}, {{ 64,  64}, {64, 64}}},
 };
 // clang-format on
 inline constexpr int kHeadShapeCount = std::size(kHeadShapes);
@@ -68,14 +68,15 @@ struct BackwardShape {
 inline constexpr BackwardShape kBackwardShapes[] = {
     {64, {64, 128}, {64, 64}, 8, 16},
     {128, {64, 128}, {64, 64}, 8, 16},
-    {256, {64, 64}, {32, 32}, 1, 8},
+    {256, {64, 128}, {32, 32}, 2, 8},
 };
-// Up to this size, Hopper has room for a step's gradient of q in shared memory.
-inline constexpr int kLargestStagedSums = 128;
 inline constexpr int kBackwardShapeCount = std::size(kBackwardShapes);
 
 #define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2)
 static_assert(kBackwardShapeCount == 3);
+
+// How many of Hopper's blocks share a tile of keys: one has registers for 128 by 128 gradients.
+WARPMAX_INLINE constexpr int blocks_sharing_keys(int size) { return size > 128 ? 2 : 1; }
 
 inline constexpr TileShape kSimpleTile{64, 64};
 inline constexpr int kSimpleValueColumns = 64;  // of the output, per block
@@ -105,8 +106,7 @@ struct Traits {
   static constexpr int kKeys = kTileKeys;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
 
-  static_assert(!kGeneral || kKeys % 64 == 0 || 64 % kKeys == 0,
-                "dropout comes in words of 64 keys");
+  static_assert(kKeys % 64 == 0 || 64 % kKeys == 0, "dropout comes in words of 64 keys");
 };
 
 // Entries with equal numbers share a kernel.

@@ -16,6 +16,18 @@ class SharedBarrier {
   WARPMAX_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
   WARPMAX_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
 
+  // At this barrier's twin in another block of the cluster, for what is in this block's shared
+  // memory.
+  WARPMAX_DEVICE void arrive_in(uint32_t block) {
+    asm volatile(
+        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+        "fence.release.sync_restrict::shared::cta.cluster;"
+        "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [twin];}" ::"r"(
+            static_cast<uint32_t>(__cvta_generic_to_shared(&state_))),
+        "r"(block)
+        : "memory");
+  }
+
   WARPMAX_DEVICE void arrive_expecting(uint32_t bytes) {
     using namespace cuda::ptx;
     mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);

@@ -7,7 +7,7 @@
 namespace warpmax::attention {
 
 // A query tile's sums are shared among this many warps at most.
-inline constexpr int kTurnsPerTile = 4;
+inline constexpr int kTurnsPerTile = 8;
 // Less than the forward pass's, because the gradients pass through L2 too.
 inline constexpr int64_t kBackwardSectionBytes = kSectionBytes / 2;
 
@@ -29,12 +29,8 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& pl
                                             bool takes_turns) {
   TileOrder::Sizes order = plan.order;
   order.heads = params.key_heads;
-  if (params.ragged()) {
-    order.tiles = params.packed_keys.tokens / plan.tile.keys + params.size[kBatch];
-    order.section_planes = order.heads;
-    return order;
-  }
-  order.tiles = ceil_div(params.size[kKey], plan.tile.keys);
+  order.tiles = params.ragged() ? params.packed_keys.tokens / plan.tile.keys + params.size[kBatch]
+                                : ceil_div(params.size[kKey], plan.tile.keys);
   // A plane's queries, their output's gradient and their fp32 sums are used by all its blocks.
   const int64_t plane_bytes = params.size[kHead] / params.key_heads *
                               larger<int64_t>(params.size[kQuery], 1) *
@@ -42,8 +38,10 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& pl
   const int64_t fitting = larger<int64_t>(kBackwardSectionBytes / plane_bytes, 1);
   const bool uneven = params.window.bounded() || params.hide;
   const BackwardShape& shape = kBackwardShapes[plan.head_shape];
-  order.section_planes = order.batch_fastest ? smaller(fitting, order.batches)
+  // Batches that share a bias share its gradient too, which is worth more of L2.
+  order.section_planes = order.batch_fastest ? smaller(2 * fitting, order.batches)
                          : uneven            ? larger<int64_t>(fitting, shape.uneven_planes)
+                         : params.ragged()   ? fitting
                                              : 1;
   if (takes_turns)
     order.section_planes = larger<int64_t>(order.section_planes, shape.planes_taking_turns);
@@ -79,7 +77,9 @@ constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients&
     ++plan.head_shape;
   plan_backward_tiles(params, plan, grad.deterministic);
   if (plan.kernel == Kernel::kSm90) {
-    plan.blocks = smaller<int64_t>(plan.blocks, device.multiprocessors);
+    const int sharing = blocks_sharing_keys(kBackwardShapes[plan.head_shape].size);
+    plan.blocks =
+        sharing * smaller<int64_t>(plan.blocks, ceil_div(device.multiprocessors, sharing));
     plan.workspace.counter = aligned(sizeof(uint32_t));
   }
   plan_mask_summary(params, plan);

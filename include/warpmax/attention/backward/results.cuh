@@ -82,21 +82,19 @@ class Turn {
   int own_ = 0;
 };
 
-// 16 keys from `first_key` of the tile on, and their columns from `column` on.
+// The gradient of 16 keys, or of their values, from `token` and `column` on. `keys` of them exist.
 template <class T, int kColumns>
-WARPMAX_DEVICE void store_key_gradients(const BackwardArgs& args, const KeyWork& item,
-                                        int first_key, int column,
-                                        const Fragment<float, kColumns>& grad_k,
-                                        const Fragment<float, kColumns>& grad_v) {
-  const int key = item.key + first_key + stored_row();
-  const bool exists = key < item.work.keys.length;
-  const RowIndex<int> token = item.work.key_token(key);
-  const float scale = args.scale.as<float>();
-  const float keep_scale = args.dropout.keep_scale.as<float>();
-  store_fragment(args.grad.k.row<T>(token) + column, exists ? args.head_size - column : 0, grad_k,
-                 {{scale, scale}});
-  store_fragment(args.grad.v.row<T>(token) + column, exists ? args.value_size - column : 0, grad_v,
-                 {{keep_scale, keep_scale}});
+WARPMAX_DEVICE void store_key_gradient(const BackwardArgs& args, bool of_keys, RowIndex<int> token,
+                                       int keys, int column,
+                                       const Fragment<float, kColumns>& sums) {
+  const View& view = of_keys ? args.grad.k : args.grad.v;
+  const float factor = (of_keys ? args.scale : args.dropout.keep_scale).as<float>();
+  const int columns = (of_keys ? args.head_size : args.value_size) - column;
+  store_fragment<T>(sums, {{factor, factor}}, columns, [&](int key) {
+    return key < keys
+               ? view.row<T>(RowIndex<int>{token.batch, token.head, token.query + key}) + column
+               : nullptr;
+  });
 }
 
 }  // namespace warpmax::attention

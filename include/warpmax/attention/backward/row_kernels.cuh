@@ -76,15 +76,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   if (!find_work(args, gridDim.x - 1 - blockIdx.x, work)) return;
   const uint32_t slot = args.slot(work);
   const int first_row = threadIdx.x / kLanes * kWarpRows;
-  const TileRow row = work.row(args, first_row + stored_row());
   const bool sees_keys = !args.first_replaces_sums || *args.turns_of(slot) != 0;
   const float scale = args.scale.as<float>();
   for (int column = 0; column < args.head_size; column += kColumns) {
     const QuerySums sums(args.sums_of(slot, size), size, first_row, column);
-    store_fragment(args.grad.q.row<T>(work.token(row.index)) + column,
-                   row.exists ? args.head_size - column : 0,
-                   sees_keys ? sums.read<kColumns>() : Fragment<float, kColumns>{},
-                   {{scale, scale}});
+    store_fragment<T>(sees_keys ? sums.read<kColumns>() : Fragment<float, kColumns>{},
+                      {{scale, scale}}, args.head_size - column,
+                      query_rows<T>(args, args.grad.q, work, first_row, column));
   }
 }
 

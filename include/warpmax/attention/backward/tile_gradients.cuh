@@ -62,10 +62,14 @@ struct LaneTerms {
       : row{rows[lane_row(lane, 0)], rows[lane_row(lane, 1)]} {}
 };
 
+struct Nothing {
+  WARPMAX_DEVICE void operator()() const {}
+};
+
 // `slopes` below are OwnElements in which a softcap's derivative waits, for want of registers.
 template <class T, int kKeys, Options kOptions, int kBiasKeys = 16>
 class TileGradients {
-  static constexpr bool kGeneral = kOptions == kAnyOptions;
+  static constexpr bool kGeneral = (kOptions & kAnyOptions) != 0;
   using Acc = Accumulator<T>;
   using Scores = Fragment<Acc, kKeys>;
   using Terms = LaneTerms<ShortTerms<Acc>>;
@@ -88,8 +92,19 @@ class TileGradients {
     rules_.apply(scores, staged_bias, slopes);
   }
 
-  // On to the probabilities before dropout.
-  WARPMAX_DEVICE void find_probabilities(Scores& scores, const Terms& terms) const {
+  template <int kUnrolled>
+  WARPMAX_DEVICE void draw() {
+    rules_.template draw<kUnrolled>();
+  }
+
+  WARPMAX_DEVICE bool drops() const { return rules_.drops(); }
+  WARPMAX_DEVICE void keep(const FragmentBits<kKeys>& kept) { rules_.keep(kept); }
+
+  // On to the probabilities before dropout. For a half type, meanwhile() fills the pauses between
+  // the exponentials.
+  template <class Meanwhile = Nothing>
+  WARPMAX_DEVICE void find_probabilities(Scores& scores, const Terms& terms,
+                                         Meanwhile meanwhile = {}) const {
     if constexpr (sizeof(T) == 2) {
       float unit = args_.score_unit_log2.as<float>();
       float offset[2] = {terms.row[0].offset, terms.row[1].offset};
@@ -98,6 +113,7 @@ class TileGradients {
         unit = M_LOG2E;
         offset[0] = offset[1] = 0;
       }
+      meanwhile();
       WARPMAX_UNROLL
       for (int e = 0; e < Scores::kSize; ++e)
         ptx::exp2_in_place(scores[e], unit, offset[row_of(e)]);
@@ -129,10 +145,10 @@ class TileGradients {
   // On to the gradient of q * k, but for the scale.
   template <class Slopes>
   WARPMAX_DEVICE void pass_through_options(Scores& grads, const Slopes& slopes) const {
-    if constexpr (sizeof(T) == 2 && (kOptions & (kAnyOptions | kStagedBias)) != 0) {
-      if (args_.adds_bias_gradient) add_bias_gradient(grads);
-    }
     if constexpr (kGeneral) {
+      if constexpr (sizeof(T) == 2) {
+        if (args_.adds_bias_gradient) add_bias_gradient(grads);
+      }
       if (args_.softcap.as<Acc>() == 0) return;
       WARPMAX_UNROLL
       for (int e = 0; e < Scores::kSize; ++e) grads[e] = weighted(grads[e], slopes[e]);
@@ -141,11 +157,15 @@ class TileGradients {
 
  private:
   WARPMAX_DEVICE void find_log_probabilities(Scores& scores) const {
-    const LaneTerms terms(args_.terms_of<Acc>(slot_) + first_row_, fresh_lane_index());
     WARPMAX_UNROLL
-    for (int e = 0; e < Scores::kSize; ++e) {
-      scores[e] = terms.row[row_of(e)].log_probability(
-          apply_scale<true>(scores[e], args_.score_unit.as<Acc>()));
+    for (int r = 0; r < 2; ++r) {
+      const RowTerms<Acc> terms =
+          args_.terms_of<Acc>(slot_)[first_row_ + lane_row(fresh_lane_index(), r)];
+      WARPMAX_UNROLL
+      for (int e = 0; e < Scores::kSize; ++e) {
+        if (row_of(e) != r) continue;
+        scores[e] = terms.log_probability(apply_scale<true>(scores[e], args_.score_unit.as<Acc>()));
+      }
     }
   }
 

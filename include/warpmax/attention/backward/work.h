@@ -65,8 +65,8 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.takes_turns = grad.deterministic;
   args.offsets_fall = args.turns_of(plan.order.items());
   args.query_sums = reinterpret_cast<float*>(args.row_terms + plan.row_terms + plan.turns);
-  args.first_replaces_sums =
-      plan.kernel == Kernel::kSm90 && kBackwardShapes[plan.head_shape].size <= kLargestStagedSums;
+  args.first_replaces_sums = plan.kernel == Kernel::kSm90 &&
+                             blocks_sharing_keys(kBackwardShapes[plan.head_shape].size) == 1;
   return args;
 }
 

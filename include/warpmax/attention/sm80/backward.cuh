@@ -144,17 +144,20 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     Sums grad_q = {};
     multiply_scores<false>(tiles.score_grads, first_token, tiles.k, own_column, grad_q);
     const Turn turn(step, kTokens);
-    turn.await(args, warp);
+    turn.await(args, fresh_thread_index() / kLanes);
     float* sums = args.sums_of(step.slot, Traits::kHeadSize);
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p)
       QuerySums(sums, Traits::kHeadSize, first_token + p * kWarpRows, own_column).add(grad_q[p]);
-    turn.pass(args, warp);
+    turn.pass(args, fresh_thread_index() / kLanes);
   }
   WARPMAX_UNROLL
-  for (int p = 0; p < kParts; ++p)
-    store_key_gradients<T>(args, item, first_token + p * kWarpRows, own_column, grad_k[p],
-                           grad_v[p]);
+  for (int p = 0; p < kParts; ++p) {
+    const int key = item.key + first_token + p * kWarpRows;
+    const int keys = item.work.keys.length - key;
+    store_key_gradient<T>(args, true, item.work.key_token(key), keys, own_column, grad_k[p]);
+    store_key_gradient<T>(args, false, item.work.key_token(key), keys, own_column, grad_v[p]);
+  }
 }
 
 }  // namespace warpmax::attention::sm80

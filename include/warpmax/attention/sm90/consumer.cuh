@@ -19,6 +19,10 @@ class Consumer {
                                                            : kNoOptions;
   static constexpr bool kHasSpareRegisters = Traits::kHeadSize <= 128;
 
+  // This kernel gets short or masked sequences, whose uneven steps would wait for each other.
+  static constexpr bool kTakesTurns =
+      Traits::kGeneral || Traits::kHeadSize > 64 || Shared::kConsumers > 2;
+
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
     if (options == kStagedBias) return Traits::kValueSize <= 64 ? 128 : 64;
@@ -33,7 +37,7 @@ class Consumer {
   WARPMAX_DEVICE void run() {
     if (group() == Shared::kConsumers - 1) pass_turn();
     for (KeyTile tile = await_step(); !tile.is(kEndsStream); tile = await_step()) {
-      take_step<kOptions>(tile);
+      take_any_step(tile);
       if (tile.is(kOrdinaryFollows)) take_ordinary_steps();
     }
 
@@ -45,6 +49,15 @@ class Consumer {
   }
 
  private:
+  // Few features leave the options most of the time, so there dropout has a step of its own.
+  WARPMAX_DEVICE void take_any_step(KeyTile tile) {
+    if constexpr (Traits::kGeneral && Traits::kHeadSize <= 64) {
+      if (options_of(args_, bias_rows_ != 0) == (kMask | kDropout))
+        return take_step<kMask | kDropout>(tile);
+    }
+    take_step<kOptions>(tile);
+  }
+
   // Runs of wholly visible tiles, if they have a loop of their own.
   WARPMAX_DEVICE void take_ordinary_steps() {
     if constexpr (!Traits::kGeneral) {
@@ -85,7 +98,7 @@ class Consumer {
     multiply_values();
     pass_turn();
 
-    const TileRules<T, Traits::kKeys, kStepOptions, bias_keys(kStepOptions)> rules(
+    TileRules<T, Traits::kKeys, kStepOptions, bias_keys(kStepOptions)> rules(
         args_, shared_.work(items_ - 1), first_row(), tile);
     RowFactors<float> final;  // for the last item's sums, which are being multiplied
     if (ends_item) final = finish(items_ - 2);
@@ -107,6 +120,7 @@ class Consumer {
                                                                        if (!starts_item)
                                                                          factors.apply(out_);
                                                                      });
+    rules.template draw<2>();  // in the pauses between the exponentials
     softmax_.add_weights(args_, scores);
     ptx::pin(scores.value);
     pack_weights<T>(scores, weights_);
@@ -119,10 +133,12 @@ class Consumer {
 
   // Warpgroups start their products in turn, so that one's softmax meets another's products.
   WARPMAX_DEVICE void await_turn() const {
+    if constexpr (!kTakesTurns) return;
     ptx::named_sync<2 * ptx::kWarpgroupThreads>(1 + group());
   }
 
   WARPMAX_DEVICE void pass_turn() const {
+    if constexpr (!kTakesTurns) return;
     ptx::named_arrive<2 * ptx::kWarpgroupThreads>(group() == Shared::kConsumers - 1 ? 1
                                                                                     : 2 + group());
   }
@@ -161,7 +177,15 @@ class Consumer {
   }
 
   WARPMAX_DEVICE void store(uint32_t item, const RowFactors<float>& final) {
-    store_rows<T>(args_, shared_.work(item), first_row(), out_, final);
+    const Work& work = shared_.work(item);
+    if constexpr (!Shared::kStagesRows) {
+      store_rows<T>(args_, work, first_row(), out_, final);
+    } else if (args_.split_sums != nullptr) {
+      store_split(args_, work, first_row(), out_);
+    } else {
+      shared_.rows[warp_].store(out_, final, args_.value_size,
+                                query_rows<T>(args_, args_.out, work, first_row()));
+    }
   }
 
   const KernelArgs& args_;

@@ -3,6 +3,7 @@
 
 #include "warpmax/attention/sm90/consumer.cuh"
 #include "warpmax/attention/sm90/producer.cuh"
+#include "warpmax/ptx/early_start.cuh"
 
 namespace warpmax::attention::sm90 {
 
@@ -11,6 +12,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     forward_kernel(const __grid_constant__ TensorMaps maps,
                    const __grid_constant__ KernelArgs args) {
   using Shared = Pipeline<Traits>;
+  static_assert(sizeof(Shared) <= 227 * 1024);
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
@@ -19,6 +21,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     ptx::prefetch_map(maps.v);
     shared.init_barriers();
   }
+  ptx::await_last_kernel();
   __syncthreads();  // the barriers exist
 
   const int warp = warp_index();

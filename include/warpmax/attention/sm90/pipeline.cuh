@@ -5,7 +5,7 @@
 #pragma once
 
 #include "warpmax/attention/key_tiles.cuh"
-#include "warpmax/attention/sm90/panels.cuh"
+#include "warpmax/attention/sm90/staged_rows.cuh"
 
 namespace warpmax::attention::sm90 {
 
@@ -48,6 +48,10 @@ struct Pipeline {
                                          : larger(kDoublesQueries ? kQueryBytes : 0, kBiasRoom);
   static_assert(kRoom >= 0);
 
+  using Rows = StagedRows<typename Traits::T>;
+  static constexpr int kConsumerWarps = Traits::kRows / kWarpRows;
+  static constexpr bool kStagesRows = kSpareBytes + kConsumerWarps * sizeof(Rows) <= kRoom;
+
   // A consumer reads an item's Work until the next item's first step is over, and the producer is
   // at most kStages steps ahead of that.
   static constexpr int kItemSlots = 2 * kStages;
@@ -56,6 +60,7 @@ struct Pipeline {
   alignas(1024) char keys[kStages][kKeyBytes];
   char values[kStages][kValueBytes];
   char queries_and_bias[kQueryBytes + kSpareBytes];
+  Rows rows[kStagesRows ? kConsumerWarps : 1];
   Work items[kItemSlots];
   alignas(8) KeyTile tiles[kStages];
   ptx::SharedBarrier keys_loaded[kStages];  // also the tile, the Work, the queries and the bias
@@ -81,7 +86,6 @@ struct Pipeline {
   WARPMAX_DEVICE Work& work(uint32_t item) { return items[item % kItemSlots]; }
 
   WARPMAX_DEVICE void init_barriers() {
-    constexpr int kConsumerWarps = Traits::kRows / kWarpRows;
     for (int s = 0; s < kStages; ++s) {
       keys_loaded[s].init(1);
       values_loaded[s].init(1);

@@ -1,15 +1,22 @@
 // What the backward pass's warps share. Work is one stream of steps across all of a block's items,
-// and a step passes through four roles, each with warps of its own:
+// and a step passes through these roles, each with warps of its own:
 //
 //   the producer loads a tile of queries, and at an item's first step its keys and values;
 //   a scorer works out the weights, the scores' gradients and their share of the gradient of q;
 //   the summers add the first two's products to the gradients of v and k, which they keep;
-//   an adder sends the third to its sums in global memory.
+//   an adder sends the third to its sums in global memory;
+//   the bias adder adds the second to the gradient of a staged bias.
+//
+// At head size 256, two partner blocks take the same steps, each with half of the keys. They read
+// each other's gradients of the scores, and each works out half the columns of the gradient of q.
+// That halves the additions to its sums, whose rate in L2 would be the limit.
 #pragma once
 
 #include "warpmax/attention/backward/query_steps.cuh"
 #include "warpmax/attention/sm80/shared_tile.cuh"
 #include "warpmax/attention/sm90/panels.cuh"
+#include "warpmax/ptx/barrier.cuh"
+#include "warpmax/ptx/remote.cuh"
 
 namespace warpmax::attention::sm90::backward {
 
@@ -26,6 +33,12 @@ struct Maps : TensorMaps {
 };
 
 inline constexpr int kSlots = 4;
+
+// Named barriers, each within one warpgroup.
+inline constexpr int kScorerBarrier = 1;
+inline constexpr int kSummerBarrier = 2;
+
+WARPMAX_DEVICE uint32_t partner_block() { return __clusterRelativeBlockRank() ^ 1; }
 
 // Something that happens once in every step. It has happened in the steps before the first.
 class StepEvent {
@@ -50,6 +63,16 @@ class StepEvent {
     if (ptx::elected()) of(step).arrive();
   }
 
+  WARPMAX_DEVICE void arrive_in_partner(uint32_t step) {
+    __syncwarp();
+    if (ptx::elected()) of(step).arrive_in(partner_block());
+  }
+
+  WARPMAX_DEVICE void await_partner(uint32_t step) {
+    await(step);
+    ptx::acquire_remote();
+  }
+
  private:
   ptx::SharedBarrier barriers_[kSlots];
 };
@@ -57,24 +80,26 @@ class StepEvent {
 template <class Traits>
 struct Pipeline {
   static constexpr int kRows = Traits::kRows;
-  static constexpr int kKeys = Traits::kKeys;
   static constexpr int kSize = Traits::kHeadSize;
+  static constexpr int kBlocks = blocks_sharing_keys(kSize);
+  static constexpr bool kHasPartner = kBlocks == 2;
+  static constexpr int kKeys = Traits::kKeys / kBlocks;  // this block's
+  static constexpr int kSumColumns = kSize / kBlocks;    // of the gradient of q
   static_assert(kRows == ptx::kWarpgroupRows && kKeys * kSize <= 128 * 128);
 
   // Warpgroups. Scorers take steps in turn, and so do the adders, which are single warps.
   static constexpr int kSummers = kKeys * kSize > 64 * 128 ? 2 : 1;
   static constexpr int kScorers = 3 - kSummers;
   static constexpr int kThreads = 4 * ptx::kWarpgroupThreads;
-  static constexpr int kSummerRegisters = 160;
-  static constexpr int kScorerRegisters = kKeys == 128 ? 160 : 144;
-  static constexpr int kProducerRegisters =
-      512 - kSummers * kSummerRegisters - kScorers * kScorerRegisters;
+  static constexpr int kWarpgroupRegisters = 160;
+  static constexpr int kProducerRegisters = 32;
   // With no room to leave the gradient of q in, a scorer adds it itself.
-  static constexpr int kAdders = kSize <= kLargestStagedSums ? 2 : 0;
+  static constexpr int kAdders = kHasPartner ? 0 : 2;
 
   static constexpr int kPanels = kSize / kPanelColumns;
+  static constexpr int kPartnerPanels = kHasPartner ? kSumColumns / kPanelColumns : 0;
   static constexpr int kQueryBytes = kPanels * kRows * kRowBytes;
-  static constexpr int kKeyBytes = kPanels * kKeys * kRowBytes;
+  static constexpr int kKeyPanelBytes = kKeys * kRowBytes;
   static constexpr int kBiasPanels = Traits::kGeneral ? kKeys / kPanelColumns : 0;
   static constexpr int kSumBytes = kAdders > 0 ? kRows* kSize * sizeof(float) : 0;
   using Scores = sm80::SharedTile<typename Traits::T, kRows, kKeys>;
@@ -87,14 +112,22 @@ struct Pipeline {
   };
 
   struct Keys {
-    char k[kKeyBytes];
-    char v[kKeyBytes];
+    char v[kPanels * kKeyPanelBytes];
+    char k[(kPanels + kPartnerPanels) * kKeyPanelBytes];
+
+    // This block's columns of its partner's keys.
+    WARPMAX_DEVICE char* partners() { return k + kPanels * kKeyPanelBytes; }
   };
 
   // A scorer's.
   struct Results {
     Scores weights;
     Scores score_grads;
+
+    // Until a lane writes its weights, their first bytes hold which of them dropout keeps.
+    WARPMAX_DEVICE FragmentBits<kKeys>& kept(int first_row, int lane) {
+      return reinterpret_cast<FragmentBits<kKeys>*>(&weights.at(first_row, 0))[lane];
+    }
   };
 
   // The pool has the stages, each with its bias if that is staged, and then a second slot for keys
@@ -120,24 +153,38 @@ struct Pipeline {
   float scorer_sums[kScorers][larger<int>(kSumBytes / sizeof(float), 4)];
   ShortTerms<float> step_terms[kSlots][kRows];
   QueryStep steps[kSlots];
-  KeyWork item;  // the producer's
+  KeyWork item;                       // the producer's
+  alignas(16) uint32_t claims[2][4];  // the numbers of the last items
 
   ptx::SharedBarrier keys_loaded[2];
   StepEvent loaded;  // the stage, its terms and the QueryStep
+  StepEvent drawn;   // Results::kept()
   StepEvent weights_written;
   StepEvent score_grads_written;
-  StepEvent finished;  // with all of those, and with the keys and values
+  StepEvent finished;  // with the stage and the summers' products; at an item's end, with the keys
   StepEvent sums_written;
   StepEvent sums_read;
+  StepEvent bias_added;
+  StepEvent partner_claimed;  // by claim, not by step
+  StepEvent partner_wrote;    // its gradients of the scores
+  StepEvent partner_read;     // this block's
 
-  WARPMAX_DEVICE void init_barriers() {
+  // Which of the partners this block is.
+  static WARPMAX_DEVICE int part() { return kHasPartner ? __clusterRelativeBlockRank() : 0; }
+
+  WARPMAX_DEVICE void init_barriers(bool has_bias_adder) {
     for (ptx::SharedBarrier& barrier : keys_loaded) barrier.init(1);
     loaded.init(1);
+    drawn.init(4);
     weights_written.init(4);
     score_grads_written.init(4);
-    finished.init(4 + 4 * kSummers + (kAdders > 0 ? 1 : 0));
+    finished.init(4 + 4 * kSummers + (kAdders > 0 ? 1 : 0) + (has_bias_adder ? 1 : 0));
     sums_written.init(4);
     sums_read.init(1);
+    bias_added.init(1);
+    partner_claimed.init(1);
+    partner_wrote.init(4);
+    partner_read.init(4);
     ptx::publish_shared();
   }
 

@@ -10,8 +10,8 @@ template <class Traits>
 class Producer {
   using Shared = Pipeline<Traits>;
   static constexpr int kRows = Traits::kRows;
-  static constexpr int kKeys = Traits::kKeys;
-  using Queries = QuerySteps<kRows, kKeys, Traits::kGeneral>;
+  static constexpr int kKeys = Shared::kKeys;
+  using Queries = QuerySteps<kRows, Traits::kKeys, Traits::kGeneral>;
 
  public:
   WARPMAX_DEVICE Producer(const BackwardArgs& args, const Maps& maps, Shared& shared)
@@ -32,17 +32,21 @@ class Producer {
       if (ptx::elected()) shared_.queries(step_).tile.flags = kEndsStream;
       shared_.loaded.arrive(step_);
     }
+    if constexpr (Shared::kHasPartner) meet_partner();  // it has read the last claim
   }
 
  private:
   WARPMAX_DEVICE const KeyWork& item() const { return shared_.item; }
+  WARPMAX_DEVICE int first_key(int part = Shared::part()) const {
+    return item().key + part * kKeys;
+  }
 
   // Even a block's first item comes from the counter. So a tile that waits for its turn only ever
   // waits for a block that is running.
   WARPMAX_DEVICE bool claim_item() {
     __syncwarp();  // every lane is done with the last item
     while (true) {
-      const uint32_t number = uniform(fresh_lane_index() == 0 ? atomicAdd(args_.counter, 1) : 0);
+      const uint32_t number = claim_number();
       if (number >= args_.key_order.items()) return false;
       const bool exists = ptx::elected() && find_key_work(args_, number, shared_.item);
       __syncwarp();  // the item is written
@@ -50,12 +54,33 @@ class Producer {
     }
   }
 
+  // Of two partners, the first claims for both.
+  WARPMAX_DEVICE uint32_t claim_number() {
+    const bool claims = fresh_lane_index() == 0 && Shared::part() == 0;
+    const uint32_t number = claims ? atomicAdd(args_.counter, 1) : 0;
+    if constexpr (!Shared::kHasPartner) {
+      return uniform(number);
+    } else {
+      uint32_t* claim = shared_.claims[claims_ % 2];
+      if (claims) claim[0] = number;
+      meet_partner();
+      uint32_t words[4];
+      ptx::read_remote(0, claim, words);
+      return uniform(words[0]);
+    }
+  }
+
+  WARPMAX_DEVICE void meet_partner() {
+    shared_.partner_claimed.arrive_in_partner(claims_);
+    shared_.partner_claimed.await_partner(claims_++);
+  }
+
   // Of keys that no query sees.
   WARPMAX_DEVICE void clear_gradient(const View& view, int features) const {
     const int lane = fresh_lane_index();
-    const int end = smaller(item().key + kKeys, item().work.keys.length);
+    const int end = smaller(first_key() + kKeys, item().work.keys.length);
     WARPMAX_NO_UNROLL
-    for (int key = item().key + lane / 8; key < end; key += 4) {
+    for (int key = first_key() + lane / 8; key < end; key += 4) {
       char* row = view.row(item().work.key_token(key));
       WARPMAX_UNROLL
       for (int panel = 0; panel < Shared::kPanels; ++panel) {
@@ -101,6 +126,7 @@ class Producer {
     const auto at =
         TokenAddress::of(args_, item().work.batch, head, item().work.queries, tile * kRows);
     const uint32_t slot = queries.describe(args_, item(), step, flags_);
+    if (Shared::kHasPartner) step.tile.key = first_key();
     constexpr int kTermBytes = sizeof(shared_.step_terms[0]);
     loaded.arrive_expecting(sizeof(stage) + kTermBytes +
                             Shared::kBiasPanels * maps_.bias_rows * kRowBytes);
@@ -112,9 +138,9 @@ class Producer {
                                             TokenAddress::of_bias(args_, step.work), step.tile.key);
   }
 
-  WARPMAX_DEVICE TokenAddress key_address() const {
+  WARPMAX_DEVICE TokenAddress key_address(int part = Shared::part()) const {
     const Work& work = item().work;
-    return TokenAddress::of(args_, work.batch, work.key_head, work.keys, item().key);
+    return TokenAddress::of(args_, work.batch, work.key_head, work.keys, first_key(part));
   }
 
   WARPMAX_DEVICE void prefetch_keys() const {
@@ -137,6 +163,11 @@ class Producer {
     loaded.arrive_expecting(sizeof(keys));
     load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.k, maps_.k, key_address());
     load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.v, maps_.v, key_address());
+    if constexpr (Shared::kHasPartner) {
+      load_panels<Shared::kPartnerPanels, kKeys>(args_, loaded, keys.partners(), maps_.k,
+                                                 key_address(partner_block()),
+                                                 Shared::part() * Shared::kSumColumns);
+    }
   }
 
   const BackwardArgs& args_;
@@ -145,6 +176,7 @@ class Producer {
   uint32_t step_ = 0;
   uint32_t flags_ = 0;  // all but those of the KeyTile
   uint32_t last_item_start_ = 0;
+  uint32_t claims_ = 0;
 };
 
 }  // namespace warpmax::attention::sm90::backward

@@ -1,10 +1,9 @@
 // A warpgroup that sums the gradient of a tile of values, or of keys, or both.
 //
-// It holds them transposed: a product is fastest when it is wide, and a tile has more keys than a
-// panel has features.
+// A product is fastest when it is wide, so with more keys than features it holds them transposed.
 #pragma once
 
-#include "warpmax/attention/results.cuh"
+#include "warpmax/attention/backward/results.cuh"
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
 
 namespace warpmax::attention::sm90::backward {
@@ -14,9 +13,15 @@ class Summer {
   using T = typename Traits::T;
   using Shared = Pipeline<Traits>;
   static constexpr int kRows = Traits::kRows;
-  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kKeys = Shared::kKeys;
   static constexpr int kGradients = 2 / Shared::kSummers;
-  using Sums = Fragment<float, kKeys>[Shared::kPanels];
+  static constexpr bool kTransposed = Shared::kSize < kKeys;
+  // The sums are parts of 64 rows by kWidth, one under another or side by side.
+  static constexpr int kWidth = 128;
+  static constexpr int kParts = Shared::kSize * kKeys / (ptx::kWarpgroupRows * kWidth);
+  static constexpr int kPartRows = Shared::kSize > kWidth ? 0 : ptx::kWarpgroupRows;
+  static constexpr int kPartColumns = Shared::kSize > kWidth ? kWidth : 0;
+  using Sums = Fragment<float, kWidth>[kParts];
 
  public:
   // `warp` counts the summers' warps.
@@ -24,14 +29,16 @@ class Summer {
       : args_(args), shared_(shared), warp_(warp) {}
 
   WARPMAX_DEVICE void run() {
+    const bool draws = Traits::kGeneral && Shared::kScorers == 1 && args_.dropout.seed != nullptr &&
+                       !is_of_keys(0);
     Sums sums[kGradients] = {};
     for (uint32_t step = 0, flags; ((flags = shared_.await_step(step)) & kEndsStream) == 0;
          ++step) {
+      if (draws) draw(step);
       WARPMAX_UNROLL
       for (int g = 0; g < kGradients; ++g) add(is_of_keys(g), step, flags, sums[g]);
       WARPMAX_UNROLL
-      for (int i = 0; i < kGradients * Shared::kPanels; ++i)
-        await_product<0>(sums[i / Shared::kPanels][i % Shared::kPanels]);
+      for (int i = 0; i < kGradients * kParts; ++i) await_product<0>(sums[i / kParts][i % kParts]);
       if ((flags & kEndsItem) == 0) {
         shared_.finished.arrive(step);
         continue;
@@ -50,51 +57,79 @@ class Summer {
     return kGradients == 2 ? gradient == 1 : warp_ >= 4;
   }
 
-  // sums += transposed q * the scores' gradients, or transposed grad_out * the weights
+  // Dropout's bits for the scorer's warp of the same number. A lone scorer has no time to draw.
+  WARPMAX_DEVICE void draw(uint32_t step) const {
+    const QueryStep& queries = shared_.queries(step);
+    const Work& work = queries.work;
+    const uint64_t stream = args_.dropout.stream(work.batch, work.head);
+    const int lane = fresh_lane_index();
+    ptx::named_sync<ptx::kWarpgroupThreads>(kSummerBarrier);  // the last weights have been read
+    FragmentBits<kKeys> bits;
+    args_.dropout.draw(stream, work.first_query + warp_ * kWarpRows, queries.tile.key, lane,
+                       bits.word);
+    shared_.results(step).kept(warp_ * kWarpRows, lane) = bits;
+    shared_.drawn.arrive(step);
+  }
+
+  // sums += the scores' gradients, transposed, * q; or the weights, transposed, * grad_out
   WARPMAX_DEVICE void add(bool of_keys, uint32_t step, uint32_t flags, Sums& sums) const {
     using ptx::Sum;
     const typename Shared::Stage& stage = shared_.stage(flags);
     const typename Shared::Results& results = shared_.results(step);
-    const ptx::SharedMatrix a(ptx::shared_address(of_keys ? stage.q : stage.grad_out), kRows);
-    const ptx::SharedMatrix b(
+    const ptx::SharedMatrix tokens(ptx::shared_address(of_keys ? stage.q : stage.grad_out), kRows);
+    const ptx::SharedMatrix scores(
         ptx::shared_address(of_keys ? &results.score_grads : &results.weights), kRows);
+    const ptx::SharedMatrix& a = kTransposed ? tokens : scores;
+    const ptx::SharedMatrix& b = kTransposed ? scores : tokens;
     (of_keys ? shared_.score_grads_written : shared_.weights_written).await_stores(step);
     ptx::begin_products();
     WARPMAX_UNROLL
     for (int row = 0; row < kRows; row += 16) {
       WARPMAX_UNROLL
-      for (int panel = 0; panel < Shared::kPanels; ++panel) {
-        ptx::Product<kKeys>::template from_shared<T, Sum::kDownColumns, Sum::kDownColumns>(
-            sums[panel].value, a.at(row, panel * kPanelColumns), b.at(row, 0),
+      for (int part = 0; part < kParts; ++part) {
+        ptx::Product<kWidth>::template from_shared<T, Sum::kDownColumns, Sum::kDownColumns>(
+            sums[part].value, a.at(row, part * kPartRows), b.at(row, part * kPartColumns),
             row > 0 || (flags & kStartsItem) == 0);
       }
     }
     ptx::commit_products();
   }
 
-  // A warp has 16 features of each panel, and turns 16 keys of them around at a time.
   WARPMAX_DEVICE void store(bool of_keys, RowIndex<int> token, int keys, const Sums& sums) const {
+    if constexpr (kTransposed) {
+      store_transposed(of_keys, token, keys, sums[0]);
+    } else {
+      WARPMAX_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const int key = part * kPartRows + warp_ % 4 * kWarpRows;
+        store_key_gradient<T>(args_, of_keys, {token.batch, token.head, token.query + key},
+                              keys - key, part * kPartColumns, sums[part]);
+      }
+    }
+  }
+
+  // A warp has 16 features, and turns 16 keys of them around at a time.
+  WARPMAX_DEVICE void store_transposed(bool of_keys, RowIndex<int> token, int keys,
+                                       const Fragment<float, kKeys>& sums) const {
+    static_assert(kParts == 1);
     const View& view = of_keys ? args_.grad.k : args_.grad.v;
     const float factor = (of_keys ? args_.scale : args_.dropout.keep_scale).template as<float>();
-    const int column = warp_ % 4 * kWarpRows + stored_column();
-    const int columns = (of_keys ? args_.head_size : args_.value_size) - column;
-    token.query += stored_row();
-    keys -= stored_row();
+    const int lane = fresh_lane_index();
+    const int column = warp_ % 4 * kWarpRows + lane % 4 / 2 * 8;
+    const bool has_column = column < (of_keys ? args_.head_size : args_.value_size);
+    token.query += lane_row(lane, lane % 2);
+    keys -= lane_row(lane, lane % 2);
     char* target = view.row(token) + column * sizeof(T);
     WARPMAX_UNROLL
     for (int key = 0; key < kKeys; key += 16, target += 16 * view.strides.along[kQuery]) {
+      uint32_t pairs[4];
       WARPMAX_UNROLL
-      for (int panel = 0; panel < Shared::kPanels; ++panel) {
-        uint32_t pairs[4];
-        WARPMAX_UNROLL
-        for (int p = 0; p < 4; ++p) {
-          const float* pair = sums[panel].value + key / 2 + 2 * p;
-          pairs[p % 2 * 2 + p / 2] = ptx::transposed(ptx::pack_scaled<T>(pair[0], pair[1], factor));
-        }
-        quad_transpose(pairs);
-        ptx::store_if(key < keys && panel * kPanelColumns < columns, target + panel * kRowBytes,
-                      pairs);
+      for (int p = 0; p < 4; ++p) {
+        const float* pair = sums.value + key / 2 + 2 * p;
+        pairs[p % 2 * 2 + p / 2] = ptx::transposed(ptx::pack_scaled<T>(pair[0], pair[1], factor));
       }
+      quad_transpose(pairs);
+      ptx::store_if(key < keys && has_column, target, pairs);
     }
   }
 

@@ -1,0 +1,23 @@
+// Reading the shared memory of another block of the cluster (sm_90).
+#pragma once
+
+#include "warpmax/ptx/mma.cuh"
+
+namespace warpmax::ptx {
+
+// Between waiting for that block's SharedBarrier::arrive_in() and the reads.
+WARPMAX_DEVICE void acquire_remote() {
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
+// `own` is this block's variable of the same name.
+WARPMAX_DEVICE void read_remote(uint32_t block, const void* own, uint32_t (&words)[4]) {
+  asm volatile(
+      "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %4, %5;"
+      "ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [twin];}"
+      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+      : "r"(shared_address(own)), "r"(block)
+      : "memory");
+}
+
+}  // namespace warpmax::ptx
