@@ -1,6 +1,6 @@
 Python_add_library(_C MODULE WITH_SOABI
-  attention_call.cpp attention_inputs.cpp attention_ops.cpp module.cpp operands.cpp raw.cpp
-  score_options.cpp softmax_call.cpp softmax_ops.cpp)
+  attention_autograd.cpp attention_call.cpp attention_inputs.cpp attention_ops.cpp module.cpp
+  operands.cpp raw.cpp score_options.cpp softmax_call.cpp softmax_ops.cpp)
 target_link_libraries(_C PRIVATE warpmax_cpu torch_python)
 if(WARPMAX_WITH_CUDA)
   target_link_libraries(_C PRIVATE warpmax_cuda c10_cuda)

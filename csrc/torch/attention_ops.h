@@ -1,4 +1,4 @@
-// The attention ops. Their autograd and vmap rules are in Python.
+// The attention ops. Their registered autograd and vmap rules are in Python.
 #pragma once
 
 #include <tuple>

@@ -2,7 +2,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "attention_ops.h"
+#include "attention_autograd.h"
 #include "raw.h"
 #include "softmax_ops.h"
 
@@ -12,5 +12,7 @@ PYBIND11_MODULE(_C, module) {
              torch::wrap_pybind_function_no_gil(DirectCall<warpmax::ops::softmax>::call));
   module.def("attention",
              torch::wrap_pybind_function_no_gil(DirectCall<warpmax::ops::attend>::call));
+  module.def("differentiable_attention",
+             torch::wrap_pybind_function_no_gil(warpmax::ops::DifferentiableAttention<>::call));
   warpmax::ops::bind_raw(module);
 }

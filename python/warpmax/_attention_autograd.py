@@ -1,6 +1,7 @@
 """Attention's derivative, and the cheapest way to call its op that is still right.
 
-As in `_autograd`, one `setup` and one `backward` serve `torch.ops` and both Functions.
+As in `_autograd`, one `setup` and one `backward` serve `torch.ops` and `torch.func`. Ordinary calls
+take the same rule in C++.
 """
 
 from collections.abc import Callable
@@ -42,8 +43,10 @@ def attention(
         call = traced().attention if _in_dynamo() else TransformableAttention.apply
     elif torch.compiler.is_compiling() or torch.overrides.has_torch_function_variadic(q, k, v):
         call = _ops.attention
-    elif needs_gradient or forward_ad._current_level >= 0:
-        call = _Attention.apply
+    elif forward_ad._current_level >= 0:
+        call = TransformableAttention.apply  # which raises if there is a tangent
+    elif needs_gradient:
+        call = _ops.differentiable_attention
     else:
         call = _ops.direct_attention
     # A traced call may be differentiated later.
@@ -100,16 +103,6 @@ def _refuse_second_derivative(ctx: Any, *grads: Any) -> Any:
     raise NotImplementedError(
         "warpmax.attention has no second derivative; warpmax.softmax between two matmuls has one"
     )
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = _ops.direct_attention(*inputs)
-        _setup(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_backward)
 
 
 class TransformableAttention(torch.autograd.Function):

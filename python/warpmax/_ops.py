@@ -13,6 +13,7 @@ softmax_in_place = torch.ops.warpmax.softmax_.default
 softmax_backward = torch.ops.warpmax.softmax_backward.default
 softmax_backward_into = torch.ops.warpmax.softmax_backward_into.default
 direct_attention = native.attention
+differentiable_attention = native.differentiable_attention
 attention = torch.ops.warpmax.attention.default
 attention_backward = torch.ops.warpmax.attention_backward.default
 

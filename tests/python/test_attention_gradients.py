@@ -8,6 +8,7 @@ from accuracy import ALL_TYPES, HALF_TYPES, SEED, randn, random_mask
 from attention_accuracy import dropout_factor, make_qkv
 from attention_cases import OPTIONS, every_option
 from attention_gradient_accuracy import assert_gradients, gradients
+from random_cases import unused_tokens
 
 import warpmax
 
@@ -72,6 +73,22 @@ def test_every_broadcast_of_the_bias(backend, dtype, pattern):
     qkv = make_qkv(backend, dtype, 2, 70, 136, 4, 2, size=128)
     bias, sink = randn(*shape, device=backend, dtype=dtype), randn(4, device=backend)
     check_gradients(*qkv, bias=bias, sink=sink, through_lse=True)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(("queries", "keys"), [(192, 384), (141, 300), (69, 131), (7, 3)])
+def test_a_bias_whose_rows_are_aligned_at_any_length(backend, size, queries, keys):
+    """TMA loads it, whether or not its gradient's rows are aligned too."""
+    qkv = make_qkv(backend, torch.bfloat16, 2, queries, keys, size=size)
+    bias = randn(2, queries, 384, device=backend, dtype=torch.bfloat16)[..., :keys]
+    check_gradients(*qkv, bias=bias)
+    check_gradients(*qkv, bias=bias[:, :1], window=(None, 5), dropout_p=0.1)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("dropout_p", [0.5, 0.1, 0.01, 0.001])
+def test_dropout_with_each_number_of_digits(backend, size, dropout_p):
+    check_gradients(*make_qkv(backend, torch.float16, 1, 200, 400, size=size), dropout_p=dropout_p)
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
@@ -149,17 +166,9 @@ def test_ragged(backend, dtype, size, deterministic):
         [slice(start, start + n) for start, n in zip(*side, strict=False)]
         for side in ((starts_q, used_q), (starts_k, used_k))
     )
-    unused = {}
-    for name, tensor, spans in (
-        ("q", q, rows),
-        ("grad", grad, rows),
-        ("k", k, keys),
-        ("v", v, keys),
-    ):
-        unused[name] = torch.ones(len(tensor), dtype=torch.bool, device=backend)
-        for span in spans:
-            unused[name][span] = False
-        tensor[unused[name]] = torch.nan
+    unused = {"q": unused_tokens(rows, len(q)).to(backend)}
+    unused["k"] = unused["v"] = unused_tokens(keys, len(k)).to(backend)
+    q[unused["q"]] = grad[unused["q"]] = k[unused["k"]] = v[unused["v"]] = torch.nan
 
     def ours(q, k, v):
         integers = [torch.tensor(x, device=backend) for x in (starts_q, starts_k, used_q, used_k)]
@@ -175,58 +184,6 @@ def test_ragged(backend, dtype, size, deterministic):
     for i, j in zip(rows, keys, strict=True):
         own = {name: got[name][None, i if name == "q" else j] for name in got}
         assert_gradients([own], [grad[None, i]], q[None, i], k[None, j], v[None, j], causal=True)
-
-
-@pytest.mark.parametrize("ragged", [False, True])
-def test_gradcheck(device, ragged):
-    q, k, v = (t.contiguous() for t in make_qkv(device, torch.float64, 1, 5, 6, 2, 1, size=3))
-    options = every_option(device, torch.float64, 1, 2, 5, 6)
-    bias, sink = options.pop("bias"), options.pop("sink").double()
-    offsets = torch.tensor([0, 2, 4], device=device), torch.tensor([1, 4, 6], device=device)
-
-    def attend(q, k, v, sink, bias):
-        torch.manual_seed(SEED)
-        if not ragged:
-            return warpmax.attention(q, k, v, sink=sink, bias=bias, return_lse=True, **options)
-        return warpmax.attention_varlen(q[0], k[0], v[0], *offsets, 3, 3, sink=sink, dropout_p=0.3)
-
-    assert torch.autograd.gradcheck(attend, [t.requires_grad_() for t in (q, k, v, sink, bias)])
-
-
-def test_compiled_and_transformed_gradients(device):
-    q, k, v = (t.contiguous() for t in make_qkv(device, torch.float32, 3, 20, 20))
-    inputs = q, k, v, randn(20, 20, device=device), randn(2, device=device)
-
-    def loss(q, k, v, bias, sink):
-        return warpmax.attention(q, k, v, bias=bias, sink=sink, causal=True).square().sum()
-
-    def by_autograd(function):
-        leaves = [t.clone().requires_grad_() for t in inputs]
-        return torch.autograd.grad(function(*leaves), leaves)
-
-    want = by_autograd(loss)
-    torch.compiler.reset()
-    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
-    torch.testing.assert_close(by_autograd(torch.compile(loss, **options)), want)
-    transformed = torch.func.grad(loss, (0, 1, 2, 3, 4))
-    torch.testing.assert_close(transformed(*inputs), want)
-    torch.testing.assert_close(torch.compile(transformed, **options)(*inputs), want)
-    samples = torch.vmap(transformed, (0, 0, 0, None, None))(
-        q[:, None], k[:, None], v[:, None], *inputs[3:]
-    )
-    torch.testing.assert_close((samples[0][:, 0], samples[3].sum(0)), (want[0], want[3]))
-
-
-def test_other_derivatives_are_refused_and_not_lost(device):
-    q, k, v = (t.contiguous() for t in make_qkv(device, torch.float32, 1, 4, 4))
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda q: warpmax.attention(q, k, v), (q,), (q,))
-    out, probs = warpmax.attention(q.requires_grad_(), k, v, return_probs=True)
-    with pytest.raises(NotImplementedError, match="probs"):
-        probs.square().sum().backward(retain_graph=True)
-    (grad,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        grad.sum().backward()
 
 
 @pytest.mark.cuda

@@ -104,13 +104,14 @@ class DotProductAttention(torch.nn.Module):
             packed_seq_params: Its offsets take the place of `attention_mask`.
         """
         mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type
-        dropout_p = self.attention_dropout.p if self.attention_dropout.training else 0.0
+        dropout, sink = self.attention_dropout, self.softmax_offset
+        dropout_p = dropout.p if dropout.training else 0.0
         options: dict[str, Any] = {
             "scale": self.softmax_scale,
             "causal": is_causal(mask_type),
             "window": window_of(self.window_size),
             "softcap": self.softcap,
-            "sink": None if self.softmax_offset is None else self.softmax_offset.to(query.device),
+            "sink": None if sink is None else sink.to(query.device),
             "dropout_p": dropout_p,
             "deterministic": bool(self.config.deterministic_mode),
         }

@@ -22,25 +22,38 @@ def sequence_first(
     _check_rank(4, "[sequence, batch, heads, size]", query=q, key=k, value=v)
     check_optional_tensors(attention_mask=hide, attention_bias=bias)
     queries, batch, heads, _ = q.shape
-    if batch > 1 and _batch_joins_heads(q, k, v, hide, bias):
-        # One sequence with B * H heads has its results in Megatron's order, so nothing is copied.
-        q, k, v = (t.flatten(1, 2).unsqueeze(0) for t in (q, k, v))
+    width = heads * v.shape[3]
+    # One sequence with B * H heads has its results in Megatron's order, so nothing is copied.
+    if (
+        batch > 1
+        and _same_for_all_heads_and_sequences(hide, bias)
+        and (joined := _batch_as_heads(batch, q, k, v))
+    ):
         sink = None if sink is None else sink.repeat(batch)
-        out = attention(q, k, v, hide=hide, bias=bias, sink=sink, **options)
+        out = attention(*joined, hide=hide, bias=bias, sink=sink, **options)
     else:
         q, k, v = (t.transpose(0, 1) for t in (q, k, v))
         out = attention(q, k, v, hide=hide, bias=bias, sink=sink, **options)
         out = out.transpose(0, 1).contiguous()
-    return out.view(queries, batch, heads * v.shape[-1])
+    return out.view(queries, batch, width)
 
 
-def _batch_joins_heads(q: Tensor, k: Tensor, v: Tensor, *per_score: Tensor | None) -> bool:
-    """Whether views can merge the two, and no mask or bias tells them apart."""
-    return (
-        q.shape[1] == k.shape[1] == v.shape[1]
-        and all(t.shape[2] == 1 or t.stride(1) == t.shape[2] * t.stride(2) for t in (q, k, v))
-        and all(t is None or all(size == 1 for size in t.shape[:-2]) for t in per_score)
-    )
+def _same_for_all_heads_and_sequences(hide: Tensor | None, bias: Tensor | None) -> bool:
+    if hide is None and bias is None:
+        return True
+    return all(t is None or all(size == 1 for size in t.shape[:-2]) for t in (hide, bias))
+
+
+def _batch_as_heads(batch: int, *tensors: Tensor) -> list[Tensor] | None:
+    """Views of `[S, B, H, D]` as `[1, S, B * H, D]`, if the strides allow them."""
+    views = []
+    for tensor in tensors:
+        tokens, own_batch, heads, size = tensor.shape
+        _, batch_stride, head_stride, _ = tensor.stride()
+        if own_batch != batch or (heads != 1 and batch_stride != heads * head_stride):
+            return None
+        views.append(tensor.view(1, tokens, batch * heads, size))
+    return views
 
 
 def zero_padding(out: Tensor, padding: Tensor) -> Tensor:
