@@ -2,16 +2,13 @@
 
 import torch
 from accuracy import ulp, widened, working_cost
+from guard_bands import differentiate
 
 from warpmax import _reference
 
 
 def gradients(function, grads, **arguments):
-    names = [name for name in ("q", "k", "v", "bias", "sink") if arguments.get(name) is not None]
-    leaves = {name: arguments[name].detach().requires_grad_() for name in names}
-    results = function(**{**arguments, **leaves})[: len(grads)]
-    grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=True)]
-    return dict(zip(names, torch.autograd.grad(results, list(leaves.values()), grads), strict=True))
+    return differentiate(function, grads, arguments)[1]
 
 
 def flipped_reference(q, k, v, **options):

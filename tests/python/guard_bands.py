@@ -71,7 +71,8 @@ def differentiate(function, grads, arguments):
     names = [name for name in DIFFERENTIABLE if arguments.get(name) is not None]
     leaves = {name: arguments[name].detach().requires_grad_() for name in names}
     results = function(**{**arguments, **leaves})
-    results = results if isinstance(results, tuple) else (results,)
+    results = [results] if torch.is_tensor(results) else results
+    grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=False)]
     found = torch.autograd.grad(results[: len(grads)], list(leaves.values()), grads)
     return [result.detach() for result in results], dict(zip(names, found, strict=True))
 

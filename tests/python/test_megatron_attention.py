@@ -12,7 +12,6 @@ import torch
 from torch.testing import assert_close
 
 import warpmax
-from warpmax import _attention_autograd
 from warpmax.megatron import DotProductAttention
 
 models = pytest.importorskip("megatron_models")
@@ -88,10 +87,6 @@ def assert_alike(results, wanted, tolerance=1e-4):
         assert (results[name].float() - want).norm() <= tolerance * want.norm(), name
 
 
-def counting_calls():
-    return mock.patch.object(_attention_autograd, "attention", wraps=_attention_autograd.attention)
-
-
 def gpt_gradients(model, device, mask=None):
     return gradients(model, models.gpt_loss(model, some_tokens(device), mask))
 
@@ -110,14 +105,13 @@ def gpt_gradients(model, device, mask=None):
     ],
     ids=str,
 )
-def test_gpt_has_the_stock_weights_loss_and_gradients(rank, settings):
+def test_gpt_has_the_stock_weights_loss_and_gradients(rank, attention_calls, settings):
     stock, ours = build("gpt", rank, Stock, **settings), build("gpt", rank, **settings)
     assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
-    with counting_calls() as calls:
-        wanted = gpt_gradients(stock, rank, models.causal_mask(1, LENGTH, rank))
-        assert calls.call_count == 0
-        assert_alike(gpt_gradients(ours, rank), wanted)
-        assert calls.call_count == LAYERS
+    wanted = gpt_gradients(stock, rank, models.causal_mask(1, LENGTH, rank))
+    assert not attention_calls
+    assert_alike(gpt_gradients(ours, rank), wanted)
+    assert len(attention_calls) == LAYERS
 
 
 @pytest.mark.parametrize("batch", [1, BATCH])
@@ -315,13 +309,13 @@ def test_dropout_draws_from_the_trackers_generator_alone():
 
 
 @pytest.mark.cuda
-def test_recomputation_repeats_the_dropout_mask():
+def test_recomputation_repeats_the_dropout_mask(attention_calls):
     with models.one_rank("cuda"):
         wanted = gpt_gradients(build("gpt", "cuda", attention_dropout=0.3), "cuda")
         model = build("gpt", "cuda", attention_dropout=0.3, recompute_granularity="selective")
-        with counting_calls() as calls:
-            assert_alike(gpt_gradients(model, "cuda"), wanted)
-        assert calls.call_count == 2 * LAYERS
+        attention_calls.clear()
+        assert_alike(gpt_gradients(model, "cuda"), wanted)
+        assert len(attention_calls) == 2 * LAYERS
 
 
 @pytest.mark.parametrize("softmax_type", ["vanilla", "off-by-one", "learnable"])
@@ -381,15 +375,13 @@ def test_bad_calls_raise():
         attention(*packed, None, packed_seq_params=params)
 
 
-def test_benchmarks_steps_train_alike(device):
+def test_benchmarks_steps_train_alike(device, attention_calls):
     losses = {}
     for name in models.CORE_ATTENTIONS:
-        with (
-            models.gpt_training_step(name, device, tiny=True, dropout=0.0) as (step, _),
-            counting_calls() as calls,
-        ):
+        attention_calls.clear()
+        with models.gpt_training_step(name, device, tiny=True, dropout=0.0) as (step, _):
             losses[name] = [step().item() for _ in range(2)]
-        assert calls.call_count == (2 * LAYERS if name == "warpmax" else 0)
+        assert len(attention_calls) == (2 * LAYERS if name == "warpmax" else 0)
     for name in ("warpmax", "sdpa"):
         assert losses[name] == pytest.approx(losses["eager"], rel=1e-3)
 
@@ -402,11 +394,10 @@ def test_docstring_example():
     assert failed == 0
 
 
-def test_example(device, monkeypatch, capsys):
+def test_example(device, monkeypatch, capsys, attention_calls):
     script = str(Path(__file__).parents[2] / "examples" / "megatron_gpt.py")
     monkeypatch.setattr(sys, "argv", [script, "--device", device])
-    with counting_calls() as calls:
-        runpy.run_path(script, run_name="__main__")
+    runpy.run_path(script, run_name="__main__")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
-    assert calls.call_count == LAYERS * len(losses)
+    assert len(attention_calls) == LAYERS * len(losses)
     assert losses[-1] < losses[0] - 0.5
