@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -25,17 +26,20 @@ from tables import Record
 
 import warpmax
 
+# A GPU at its power limit lowers its clock, and the next contender would start with that.
+REST_SECONDS = 0.1
+
 
 def time_call(name: str, call: Call, inputs: Inputs, backward: bool) -> float:
-    timer = timing.seconds_on(inputs.q)
     out = call()
     check_output(name, inputs, out.detach())
-    if not backward:
-        return timer(call)
-    check_gradients(name, inputs, out)
-    return timer(
-        partial(torch.autograd.grad, out, inputs.leaves(), torch.randn_like(out), retain_graph=True)
-    )
+    work: timing.Work = call
+    if backward:
+        check_gradients(name, inputs, out)
+        grad = torch.randn_like(out)
+        work = partial(torch.autograd.grad, out, inputs.leaves(), grad, retain_graph=True)
+    time.sleep(REST_SECONDS)
+    return timing.seconds_on(inputs.q)(work)
 
 
 def measure(cell: Cell, contenders: Mapping[str, Contender], device: str, backward: bool) -> Record:
@@ -53,7 +57,7 @@ def measure(cell: Cell, contenders: Mapping[str, Contender], device: str, backwa
             if name in OURS:
                 raise
             print(f"{name} fails: {str(error).splitlines()[0]}", flush=True)
-    times = ", ".join(f"{name} {time * 1e6:.1f}" for name, time in seconds.items())
+    times = ", ".join(f"{name} {taken * 1e6:.1f}" for name, taken in seconds.items())
     print(f"{cell.label()}: {times} microseconds", flush=True)
     work = {"flops": inputs.flops() * (2.5 if backward else 1), "bytes": inputs.least_bytes()}
     return {"cell": cell.label(), **work, "seconds": seconds}

@@ -24,7 +24,7 @@ def measure(model: Model, attention: str, device: str, rounds: int) -> Record:
         torch.cuda.reset_peak_memory_stats()
     with model.step(attention, device, tiny=not on_gpu) as (step, tokens):
         first_loss = step().item()
-        seconds = timing.wall_seconds(step, calls=2, rounds=rounds)
+        seconds = timing.wall_seconds(step, calls=5, rounds=rounds)
         last_loss = step().item()
     if not math.isfinite(last_loss):
         raise AssertionError(f"{model.label} on {attention} has the loss {last_loss}")
@@ -74,7 +74,7 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=3, help="of two steps; the median counts")
+    parser.add_argument("--rounds", type=int, default=3, help="of five steps; the median counts")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error(f"--rounds got {arguments.rounds}; it takes at least 1")

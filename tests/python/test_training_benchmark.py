@@ -24,7 +24,7 @@ def test_every_contender_trains(monkeypatch, tmp_path, attention_calls, name):
     found, text = run(monkeypatch, tmp_path, name)
     assert list(found) == ["warpmax", "sdpa", "eager"]
     assert f"| tiny {name} | {found['warpmax']['tokens per second']:,.0f} |" in text
-    steps, layers = 6, 6 if name == "t5" else 2
+    steps, layers = 12, 6 if name == "t5" else 2
     assert len(attention_calls) == steps * layers
     assert all((call.options.dropout_p > 0) == (name != "llama") for call in attention_calls)
     if name == "llama":  # the others draw different dropout
