@@ -157,15 +157,11 @@ class TileGradients {
 
  private:
   WARPMAX_DEVICE void find_log_probabilities(Scores& scores) const {
+    const LaneTerms terms(args_.terms_of<Acc>(slot_) + first_row_, fresh_lane_index());
     WARPMAX_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const RowTerms<Acc> terms =
-          args_.terms_of<Acc>(slot_)[first_row_ + lane_row(fresh_lane_index(), r)];
-      WARPMAX_UNROLL
-      for (int e = 0; e < Scores::kSize; ++e) {
-        if (row_of(e) != r) continue;
-        scores[e] = terms.log_probability(apply_scale<true>(scores[e], args_.score_unit.as<Acc>()));
-      }
+    for (int e = 0; e < Scores::kSize; ++e) {
+      scores[e] = terms.row[row_of(e)].log_probability(
+          apply_scale<true>(scores[e], args_.score_unit.as<Acc>()));
     }
   }
 

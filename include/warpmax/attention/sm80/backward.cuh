@@ -144,12 +144,12 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     Sums grad_q = {};
     multiply_scores<false>(tiles.score_grads, first_token, tiles.k, own_column, grad_q);
     const Turn turn(step, kTokens);
-    turn.await(args, fresh_thread_index() / kLanes);
+    turn.await(args, warp);
     float* sums = args.sums_of(step.slot, Traits::kHeadSize);
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p)
       QuerySums(sums, Traits::kHeadSize, first_token + p * kWarpRows, own_column).add(grad_q[p]);
-    turn.pass(args, fresh_thread_index() / kLanes);
+    turn.pass(args, warp);
   }
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
