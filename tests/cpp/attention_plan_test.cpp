@@ -161,6 +161,16 @@ TEST(AttentionPlan, LongCallsNeedNoWorkspaceButACounter) {
   EXPECT_EQ(make_plan(params, kHopper).packed_heads, 1);
 }
 
+TEST(AttentionPlan, GroupedHeadsMixFewerPlanesOfALongCausalBackwardPass) {
+  const auto planes = [](int64_t key_heads) {
+    Params params = dense(4, 32, key_heads, 20000, 20000);
+    params.window.right = 0;
+    return make_backward_plan(params, {}, kHopper).key_order.section_planes;
+  };
+  EXPECT_LT(planes(8), planes(32));
+  EXPECT_GT(planes(8), 1);
+}
+
 TEST(AttentionPlan, PartnerBlocksComeInPairs) {
   Params params = dense(1, 3, 3, 500, 100);
   params.head_size = 256;

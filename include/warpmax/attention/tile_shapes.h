@@ -62,13 +62,14 @@ struct BackwardShape {
   // How many planes' tiles are mixed at least, whatever L2 holds: to even out tiles of different
   // lengths, and so that few tiles of a plane take turns at once, each a step after the last.
   int uneven_planes;
+  int uneven_grouped_planes;  // where a plane has several heads' queries, and so fills L2 sooner
   int planes_taking_turns;
 };
 
 inline constexpr BackwardShape kBackwardShapes[] = {
-    {64, {64, 128}, {64, 64}, 8, 16},
-    {128, {64, 128}, {64, 64}, 8, 16},
-    {256, {64, 128}, {32, 32}, 2, 8},
+    {64, {64, 128}, {64, 64}, 8, 8, 16},
+    {128, {64, 128}, {64, 64}, 8, 4, 16},
+    {256, {64, 128}, {32, 32}, 2, 2, 8},
 };
 inline constexpr int kBackwardShapeCount = std::size(kBackwardShapes);
 

@@ -38,9 +38,11 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& pl
   const int64_t fitting = larger<int64_t>(kBackwardSectionBytes / plane_bytes, 1);
   const bool uneven = params.window.bounded() || params.hide;
   const BackwardShape& shape = kBackwardShapes[plan.head_shape];
+  const bool grouped = params.size[kHead] > params.key_heads;
+  const int uneven_planes = grouped ? shape.uneven_grouped_planes : shape.uneven_planes;
   // Batches that share a bias share its gradient too, which is worth more of L2.
   order.section_planes = order.batch_fastest ? smaller(2 * fitting, order.batches)
-                         : uneven            ? larger<int64_t>(fitting, shape.uneven_planes)
+                         : uneven            ? larger<int64_t>(fitting, uneven_planes)
                          : params.ragged()   ? fitting
                                              : 1;
   if (takes_turns)
