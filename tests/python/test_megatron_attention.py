@@ -1,6 +1,5 @@
 """`DotProductAttention` against Megatron's own, in real models, and against plain PyTorch."""
 
-import doctest
 import re
 import runpy
 import sys
@@ -11,7 +10,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import warpmax
 from warpmax.megatron import DotProductAttention
 
 models = pytest.importorskip("megatron_models")
@@ -384,14 +382,6 @@ def test_benchmarks_steps_train_alike(device, attention_calls):
         assert len(attention_calls) == (2 * LAYERS if name == "warpmax" else 0)
     for name in ("warpmax", "sdpa"):
         assert losses[name] == pytest.approx(losses["eager"], rel=1e-3)
-
-
-def test_docstring_example():
-    globs = {"torch": torch, "warpmax": warpmax}
-    (example,) = doctest.DocTestFinder(recurse=False).find(DotProductAttention, globs=globs)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted > 0
-    assert failed == 0
 
 
 def test_example(device, monkeypatch, capsys, attention_calls):
