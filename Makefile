@@ -14,7 +14,7 @@ sanitizer := compute-sanitizer --error-exitcode 1
 step = @printf '\n==> %s\n' '$(1)'
 
 .PHONY: demo test test-install benchmark sanitize sanitize-host reliability lint format
-.PHONY: build cpp-tests c-example compile-sm80 clean
+.PHONY: pytorch build cpp-tests c-example compile-sm80 clean
 
 demo: build
 	$(call step,Training a small GPT)
@@ -27,7 +27,7 @@ test: cpp-tests c-example needs-test
 	$(python) -m pytest $(PYTEST_ARGS)
 
 # Real installs of the last commit into new environments; see docs/install.md.
-test-install: needs-test
+test-install: pytorch needs-test
 	$(python) -m pytest tests/install $(PYTEST_ARGS)
 
 benchmark: build needs-benchmark
@@ -64,9 +64,12 @@ format: needs-lint
 	$(python) -m ruff format
 	clang-format -i $(sources)
 
-build: needs-build
+# Before the tests' packages, which would bring the newest.
+pytorch: $(python)
 	@$(python) -c 'import importlib.util as u; exit(not u.find_spec("torch"))' || \
 	  { printf '\n==> Installing PyTorch\n'; $(python) -m pip install '$(TORCH)'; }
+
+build: needs-build pytorch
 	@nvcc=$$($(python) -m build_backend.nvcc) && if [ -n "$$nvcc" ]; then \
 	  printf '\n==> Installing nvcc\n'; $(python) -m pip install "$$nvcc"; fi
 	$(call step,Building warpmax)
