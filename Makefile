@@ -57,7 +57,7 @@ lint: cpp-tests needs-lint needs-benchmark
 	$(python) -m ruff format --check
 	$(python) -m mypy
 	clang-format --dry-run --Werror $(sources)
-	printf '%s\n' $(filter %.cpp,$(sources)) | xargs -P $$(nproc) -n 1 clang-tidy --quiet -p $(cmake_dir)
+	run-clang-tidy -quiet -p $(cmake_dir) '/(csrc|tests/cpp)/.*\.(cpp|cxx)$$'
 
 format: needs-lint
 	$(python) -m ruff check --fix-only

@@ -2,27 +2,35 @@ add_library(warpmax_cuda STATIC attention.cu attention_backward.cu attention_bac
                                 attention_simple.cu clusters.cu softmax.cu)
 set(targets warpmax_cuda)
 
+# In this form a file's own level overrides it.
+string(REPLACE "-O3" "-Xcompiler=-O3" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
+
 # Fills in a template with the caller's variables. A tuned instance must not spill registers.
 function(add_instance target template name tuned)
   string(REPLACE "__" "" name "${name}")
   set(file "${CMAKE_CURRENT_BINARY_DIR}/${name}.cu")
   configure_file("${template}" "${file}" @ONLY)
   target_sources(${target} PRIVATE "${file}")
+  set(options -Xcompiler=-O1)  # the host's part is only launch stubs, and there are many
   if(WARPMAX_STRICT AND tuned)
-    set_source_files_properties("${file}" PROPERTIES
-      COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warning-as-error)
+    list(APPEND options -Xptxas=--warn-on-spills,--warning-as-error)
   endif()
+  set_source_files_properties("${file}" PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
-foreach(types IN ITEMS "__half;__half" "__nv_bfloat16;__nv_bfloat16" "float;float"
-                       "__half;float" "__nv_bfloat16;float" "double;double")
+foreach(X IN ITEMS __half __nv_bfloat16 float)
+  set(Y ${X})
+  foreach(PASS IN ITEMS Forward BackwardFromY BackwardFromX)
+    add_instance(warpmax_cuda softmax_instance.cu.in softmax_${PASS}_${X} ON)
+  endforeach()
+endforeach()
+
+# These have few kernels, so all passes share a file.
+set(PASS All)
+foreach(types IN ITEMS "__half;float" "__nv_bfloat16;float" "double;double")
   list(POP_FRONT types X Y)
   string(COMPARE NOTEQUAL "${X}" double tuned)
-  set(IS_BACKWARD 0)
-  foreach(PASS IN ITEMS Forward BackwardFromY BackwardFromX)
-    add_instance(warpmax_cuda softmax_instance.cu.in softmax_${PASS}_${X}_${Y} ${tuned})
-    set(IS_BACKWARD 1)
-  endforeach()
+  add_instance(warpmax_cuda softmax_instance.cu.in softmax_${X}_${Y} ${tuned})
 endforeach()
 
 # wgmma exists only in sm_90a, so those kernels are compiled for it alone.

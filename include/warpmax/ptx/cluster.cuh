@@ -4,20 +4,19 @@
 
 #include <cstdint>
 #include <cuda/ptx>
-#include <cuda/std/bit>
 
 #include "warpmax/core/portability.h"
 
 namespace warpmax::ptx {
 
-// A T in shared memory, as the words that it is sent in.
+// A T in shared memory, as the words that it is sent in. <cuda/std/bit> is slow to compile.
 template <class T>
 struct alignas(sizeof(T)) Message {
   static constexpr int kWords = sizeof(T) / 4;
   uint32_t word[kWords];
 
-  WARPMAX_DEVICE void set(T value) { *this = cuda::std::bit_cast<Message>(value); }
-  WARPMAX_DEVICE T get() const { return cuda::std::bit_cast<T>(*this); }
+  WARPMAX_DEVICE void set(T value) { *this = __builtin_bit_cast(Message, value); }
+  WARPMAX_DEVICE T get() const { return __builtin_bit_cast(T, *this); }
 };
 
 #if __CUDA_ARCH__ >= 900
@@ -44,7 +43,7 @@ template <class T>
 WARPMAX_DEVICE void send(uint32_t receiver, Message<T>* slot, T value, uint64_t* mailbox) {
   auto* words = static_cast<uint32_t*>(__cluster_map_shared_rank(slot, receiver));
   mailbox = static_cast<uint64_t*>(__cluster_map_shared_rank(mailbox, receiver));
-  const auto message = cuda::std::bit_cast<Message<T>>(value);
+  const auto message = __builtin_bit_cast(Message<T>, value);
   if constexpr (Message<T>::kWords == 1) {
     cuda::ptx::st_async(words, message.word[0], mailbox);
   } else {
