@@ -3,6 +3,8 @@
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <array>
+
 namespace warpmax::ops {
 namespace {
 
@@ -10,13 +12,15 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using torch::jit::Stack;
 
-// The two ops, and what their schemas say of the arguments that both start with.
+// The two ops, and where the backward op takes its arguments. Both start with the same.
 struct Ops {
   c10::OperatorHandle forward = find(kOpName<attend>);
   c10::OperatorHandle backward = find("warpmax::attention_backward");
   size_t bias = position("bias");
   size_t sink = position("sink");
   size_t shared = position("deterministic") + 1;
+  size_t out = position("out");
+  size_t grad_out = position("grad_out");
 
   static const Ops& get() {
     static const Ops ops;
@@ -29,7 +33,7 @@ struct Ops {
   }
 
   size_t position(const char* name) const {
-    return forward.schema().argumentIndexWithName(name).value_or(0);
+    return backward.schema().argumentIndexWithName(name).value_or(0);
   }
 };
 
@@ -41,9 +45,34 @@ c10::IValue tensor_or_none(const Tensor& tensor) {
   return tensor.defined() ? c10::IValue(tensor) : c10::IValue();
 }
 
-void call_past_autograd(const c10::OperatorHandle& op, Stack& stack) {
+Tensor as_one_sequence(const Tensor& tokens) {
+  const c10::SymIntArrayRef sizes = tokens.sym_sizes();
+  return tokens.reshape_symint({1, sizes[0], sizes[1] * sizes[2], sizes[3]});
+}
+
+void call_forward(const Ops& ops, Stack& stack, TokenLayout layout) {
   const at::AutoDispatchBelowADInplaceOrView past_autograd;
-  op.callBoxed(stack);
+  if (layout == TokenLayout::kAsInOp) return ops.forward.callBoxed(stack);
+  const Tensor q = stack[0].toTensor();
+  for (size_t i = 0; i < 3; ++i) stack[i] = as_one_sequence(stack[i].toTensor());
+  ops.forward.callBoxed(stack);
+  const Tensor out = stack[0].toTensor();
+  stack[0] = out.view_symint({q.sym_size(0), q.sym_size(1), q.sym_size(2) * out.sym_size(3)});
+}
+
+void call_backward(const Ops& ops, Stack& stack, TokenLayout layout) {
+  // Under grad mode the op records its own derivative, which raises.
+  std::optional<at::AutoDispatchBelowADInplaceOrView> past_autograd;
+  if (!at::GradMode::is_enabled()) past_autograd.emplace();
+  if (layout == TokenLayout::kAsInOp) return ops.backward.callBoxed(stack);
+  const std::array tokens{stack[0].toTensor(), stack[1].toTensor(), stack[2].toTensor()};
+  for (size_t i = 0; i < 3; ++i) stack[i] = as_one_sequence(tokens[i]);
+  c10::SymDimVector out_shape(stack[0].toTensor().sym_sizes());
+  out_shape.back() = tokens[2].sym_size(3);
+  for (const size_t i : {ops.out, ops.grad_out})
+    stack[i] = stack[i].toTensor().reshape_symint(out_shape);
+  ops.backward.callBoxed(stack);
+  for (size_t i = 0; i < 3; ++i) stack[i] = stack[i].toTensor().view_symint(tokens[i].sym_sizes());
 }
 
 }  // namespace
@@ -53,10 +82,11 @@ struct Attention : torch::autograd::Function<Attention> {
   // The tensors repeat those arguments that have a gradient. Returns out, lse and any probs.
   static variable_list forward(AutogradContext* ctx, const Tensor& /*q*/, const Tensor& /*k*/,
                                const Tensor& /*v*/, const OptionalTensor& /*bias*/,
-                               const OptionalTensor& /*sink*/, const Stack& arguments) {
+                               const OptionalTensor& /*sink*/, const Stack& arguments,
+                               TokenLayout layout) {
     const Ops& ops = Ops::get();
     Stack results = arguments;
-    call_past_autograd(ops.forward, results);
+    call_forward(ops, results, layout);
 
     variable_list tensors;
     Stack scalars;
@@ -66,6 +96,7 @@ struct Attention : torch::autograd::Function<Attention> {
     }
     for (size_t i = 0; i < 3; ++i) tensors.push_back(results[i].toTensor());
     ctx->save_for_backward(std::move(tensors));
+    scalars.emplace_back(static_cast<int64_t>(layout));
     ctx->saved_data["scalars"] = c10::ivalue::Tuple::create(std::move(scalars));
     ctx->set_materialize_grads(false);
 
@@ -90,35 +121,38 @@ struct Attention : torch::autograd::Function<Attention> {
     const bool wants_sink = tensors[ops.sink].defined() && ctx->needs_input_grad(has_bias ? 4 : 3);
 
     Stack stack = ctx->saved_data["scalars"].toTupleRef().elements().vec();
+    const auto layout = static_cast<TokenLayout>(torch::jit::pop(stack).toInt());
     stack.resize(tensors.size());
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (tensors[i].defined()) stack[i] = tensors[i];
     }
-    const Tensor& out = tensors[ops.shared];
+    const Tensor& out = tensors[ops.out];
     torch::jit::push(stack, grads[0].defined() ? grads[0] : at::zeros_like(out),
                      tensor_or_none(grads[1]), wants_bias);
-    if (at::GradMode::is_enabled()) {
-      ops.backward.callBoxed(stack);  // whose own derivative raises
-    } else {
-      call_past_autograd(ops.backward, stack);
-    }
+    call_backward(ops, stack, layout);
 
     Tensor grad_sink;
     if (wants_sink) {
       const Tensor rows = stack[4].toTensor().sum(-1);
       grad_sink = rows.dim() == 1 ? rows : rows.sum(0);
     }
-    return {stack[0].toTensor(), stack[1].toTensor(), stack[2].toTensor(),
-            tensor_in(stack[3]), grad_sink,           Tensor()};
+    return {stack[0].toTensor(),
+            stack[1].toTensor(),
+            stack[2].toTensor(),
+            tensor_in(stack[3]),
+            grad_sink,
+            Tensor(),
+            Tensor()};
   }
 };
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> attend_differentiably(const Stack& arguments) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> attend_differentiably(const Stack& arguments,
+                                                                 TokenLayout layout) {
   const Ops& ops = Ops::get();
   variable_list outputs =
       Attention::apply(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toTensor(),
                        arguments[ops.bias].toOptional<Tensor>(),
-                       arguments[ops.sink].toOptional<Tensor>(), arguments);
+                       arguments[ops.sink].toOptional<Tensor>(), arguments, layout);
   outputs.resize(3);
   return {outputs[0], outputs[1], Tensor(), outputs[2]};
 }

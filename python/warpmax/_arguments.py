@@ -112,6 +112,26 @@ def score_options(
     return hide, bias, alibi_slopes, sink, seed, scale, softcap, dropout_p, *bounds
 
 
+def attention_inputs(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Checked to be tensors, and cast as autocast does for PyTorch's attention."""
+    if not (type(q) is type(k) is type(v) is Tensor):
+        check_tensor(q, "q")
+        check_tensor(k, "k")
+        check_tensor(v, "v")
+        check_operands(q, k=k, v=v)
+    device = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return q, k, v, bias
+    dtype = torch.get_autocast_dtype(device)
+    halves = (torch.float16, torch.bfloat16)
+    q, k, v = (t.to(dtype) if t.dtype in (*halves, torch.float32) else t for t in (q, k, v))
+    if isinstance(bias, Tensor) and bias.dtype in halves and bias.dtype != q.dtype:
+        bias = bias.float()  # which any type takes, and which loses nothing
+    return q, k, v, bias
+
+
 def dimension(dim: int, x: Tensor) -> int:
     """`dim` counted from the end, as a negative number."""
     integer(dim, "dim")

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import _arguments, _attention_autograd, _ops
 from ._arguments import Align, Window
-
-_DENSE = tuple(_ops.Packing())
 
 
 def attention(
@@ -52,7 +49,7 @@ def attention(
         >>> warpmax.attention(q, k, v, causal=True).flatten()
         tensor([2., 3.])
     """
-    q, k, v, bias = _inputs(q, k, v, bias)
+    q, k, v, bias = _arguments.attention_inputs(q, k, v, bias)
     options = _arguments.score_options(
         q,
         _scale(scale, q),
@@ -66,7 +63,7 @@ def attention(
         sink,
         dropout_p,
     )
-    return _attend(q, k, v, _DENSE, options, deterministic, return_lse, return_probs)
+    return _attend(q, k, v, _ops.DENSE, options, deterministic, return_lse, return_probs)
 
 
 def attention_varlen(
@@ -117,7 +114,7 @@ def attention_varlen(
         >>> warpmax.attention_varlen(q, k, v, offsets, offsets, 2, 2).flatten()
         tensor([3., 3., 7.])
     """
-    q, k, v, _ = _inputs(q, k, v, None)
+    q, k, v, _ = _arguments.attention_inputs(q, k, v, None)
     _arguments.check_tensor(cu_seqlens_q, "cu_seqlens_q")
     _arguments.check_tensor(cu_seqlens_k, "cu_seqlens_k")
     _arguments.check_operands(
@@ -149,26 +146,6 @@ def attention_varlen(
         dropout_p,
     )
     return _attend(q, k, v, packing, options, deterministic, return_lse, False)
-
-
-def _inputs(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Checked to be tensors, and cast as autocast does for PyTorch's attention."""
-    if not (type(q) is type(k) is type(v) is Tensor):
-        _arguments.check_tensor(q, "q")
-        _arguments.check_tensor(k, "k")
-        _arguments.check_tensor(v, "v")
-        _arguments.check_operands(q, k=k, v=v)
-    device = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
-        return q, k, v, bias
-    dtype = torch.get_autocast_dtype(device)
-    halves = (torch.float16, torch.bfloat16)
-    q, k, v = (t.to(dtype) if t.dtype in (*halves, torch.float32) else t for t in (q, k, v))
-    if isinstance(bias, Tensor) and bias.dtype in halves and bias.dtype != q.dtype:
-        bias = bias.float()  # which any type takes, and which loses nothing
-    return q, k, v, bias
 
 
 def _scale(scale: float | None, q: Tensor) -> float:

@@ -35,24 +35,41 @@ def attention(
     wants_lse: bool,
     wants_probs: bool,
 ) -> tuple[Tensor, Any, Any]:
-    call: Callable[..., tuple[Tensor, Any, Any, Any]]
-    needs_gradient = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (q, k, v, options[BIAS], options[SINK])
-    )
-    if _functorch_active():
-        call = traced().attention if _in_dynamo() else TransformableAttention.apply
-    elif torch.compiler.is_compiling() or torch.overrides.has_torch_function_variadic(q, k, v):
-        call = _ops.attention
-    elif forward_ad._current_level >= 0:
-        call = TransformableAttention.apply  # which raises if there is a tangent
-    elif needs_gradient:
-        call = _ops.differentiable_attention
-    else:
-        call = _ops.direct_attention
+    call = _choose_call(q, k, v, options)
     # A traced call may be differentiated later.
     wants_lse = wants_lse or call is not _ops.direct_attention
     out, lse, _, probs = call(q, k, v, *packing, *options, deterministic, wants_lse, wants_probs)
     return out, lse, probs
+
+
+def sequence_first_attention(
+    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], deterministic: bool
+) -> Tensor:
+    """From `[S, B, H, D]` to `[S, B, H * Dv]`. `options` are for one sequence of `B * H` heads."""
+    if _choose_call(q, k, v, options) is _ops.differentiable_attention:
+        return _ops.differentiable_sequence_first_attention(
+            q, k, v, *_ops.DENSE, *options, deterministic, True, False
+        )[0]
+    queries, batch, heads, _ = q.shape
+    q, k, v = (t.flatten(1, 2).unsqueeze(0) for t in (q, k, v))
+    out, _, _ = attention(q, k, v, _ops.DENSE, options, deterministic, False, False)
+    return out.view(queries, batch, heads * v.shape[3])
+
+
+def _choose_call(
+    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...]
+) -> Callable[..., tuple[Tensor, Any, Any, Any]]:
+    if _functorch_active():
+        return traced().attention if _in_dynamo() else TransformableAttention.apply
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function_variadic(q, k, v):
+        return _ops.attention
+    if forward_ad._current_level >= 0:
+        return TransformableAttention.apply  # which raises if there is a tangent
+    if torch.is_grad_enabled():
+        for tensor in (q, k, v, options[BIAS], options[SINK]):
+            if tensor is not None and tensor.requires_grad:
+                return _ops.differentiable_attention
+    return _ops.direct_attention
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[MaybeTensor, ...]) -> None:

@@ -14,6 +14,7 @@ softmax_backward = torch.ops.warpmax.softmax_backward.default
 softmax_backward_into = torch.ops.warpmax.softmax_backward_into.default
 direct_attention = native.attention
 differentiable_attention = native.differentiable_attention
+differentiable_sequence_first_attention = native.differentiable_sequence_first_attention
 attention = torch.ops.warpmax.attention.default
 attention_backward = torch.ops.warpmax.attention_backward.default
 
@@ -45,6 +46,7 @@ class Packing(NamedTuple):
     max_seqlen_k: int = 0
 
 
+DENSE = tuple(Packing())
 TENSOR_OPTIONS = Options._fields.index("scale")  # they come first
 BIAS = Options._fields.index("bias")
 SINK = Options._fields.index("sink")

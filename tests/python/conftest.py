@@ -66,11 +66,20 @@ def backend(request, monkeypatch):
 def attention_calls(monkeypatch):
     """A list of the calls that reach attention's op, each with its arguments."""
     calls, attention = [], _attention_autograd.attention
+    sequence_first = _ops.differentiable_sequence_first_attention
 
-    def recording(q, k, v, packing, options, deterministic, wants_lse, wants_probs):
+    def record(packing, options, wants_probs):
         named = {"packing": _ops.Packing(*packing), "options": _ops.Options(*options)}
         calls.append(SimpleNamespace(**named, wants_probs=wants_probs))
+
+    def recording(q, k, v, packing, options, deterministic, wants_lse, wants_probs):
+        record(packing, options, wants_probs)
         return attention(q, k, v, packing, options, deterministic, wants_lse, wants_probs)
 
+    def recording_sequence_first(*arguments):
+        record(_ops.DENSE, arguments[_attention_autograd.FIRST_OPTION : -3], False)
+        return sequence_first(*arguments)
+
     monkeypatch.setattr(_attention_autograd, "attention", recording)
+    monkeypatch.setattr(_ops, "differentiable_sequence_first_attention", recording_sequence_first)
     return calls

@@ -258,6 +258,57 @@ def test_input_stored_batch_first(device):
     assert_same_function(layer(device, "no_mask")(*views, None), explicit(*inputs), inputs)
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_training_call_is_one_autograd_node(device, batch):
+    inputs = qkv(device, batch=batch)
+    out = layer(device, "no_mask")(*inputs, None)
+    leaves = [node.variable for node, _ in out.grad_fn.next_functions]
+    assert all(leaf is tensor for leaf, tensor in zip(leaves, inputs, strict=True))
+    assert_same_function(out, explicit(*inputs), inputs)
+
+
+def test_saved_tensors_and_the_gradient_may_come_back_in_any_layout(device):
+    def reversed_strides(tensor):
+        axes = range(tensor.dim())[::-1]
+        return tensor.detach().permute(*axes).contiguous().permute(*axes)
+
+    inputs = qkv(device)
+    with torch.autograd.graph.saved_tensors_hooks(reversed_strides, lambda tensor: tensor):
+        out = layer(device, "no_mask")(*inputs, None)
+    grad = reversed_strides(torch.randn_like(out))
+    want = torch.autograd.grad(explicit(*inputs), inputs, grad)
+    assert_close(torch.autograd.grad(out, inputs, grad), want)
+
+
+@pytest.mark.parametrize("changed", range(4))
+def test_changing_a_saved_tensor_raises(device, changed):
+    inputs = [t.clone() for t in qkv(device)]
+    out = layer(device)(*inputs, None)
+    [*inputs, out][changed].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_second_derivative_raises(device):
+    inputs = qkv(device)
+    loss = layer(device)(*inputs, None).sum()
+    (grad,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        grad.sum().backward()
+
+
+def test_every_way_to_call_it_agrees(device):
+    inputs, module = qkv(device), layer(device, "no_mask")
+    with torch.no_grad():
+        assert_close(module(*inputs, None), explicit(*inputs))
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    assert_same_function(compiled(*inputs, None), explicit(*inputs), inputs)
+    got = torch.func.grad(lambda q: module(q, *inputs[1:], None).sum())(inputs[0])
+    assert_close(got, torch.autograd.grad(explicit(*inputs).sum(), inputs[0])[0])
+    with torch.autocast(device, torch.bfloat16):
+        assert module(*(t.float() for t in inputs), None).dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("longest", [None, torch.tensor(4)], ids=str)
 def test_packed_cross_attention_with_any_form_of_the_longest_length(device, longest):
     q, k, v = qkv(device, queries=5, batch=1)

@@ -5,8 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import check_optional_tensors, check_tensor
+from .._arguments import (
+    Window,
+    attention_inputs,
+    check_optional_tensors,
+    check_tensor,
+    is_dtensor,
+    score_options,
+)
 from .._attention import attention, attention_varlen
+from .._attention_autograd import sequence_first_attention
 
 
 def sequence_first(
@@ -15,27 +23,39 @@ def sequence_first(
     v: Tensor,
     hide: Tensor | None,
     bias: Tensor | None,
+    *,
+    scale: float,
+    causal: bool,
+    window: Window | None,
+    softcap: float | None,
     sink: Tensor | None,
-    **options: Any,
+    dropout_p: float,
+    deterministic: bool,
 ) -> Tensor:
     """From `[S, B, H, D]` to a contiguous `[S, B, H * Dv]`."""
     _check_rank(4, "[sequence, batch, heads, size]", query=q, key=k, value=v)
     check_optional_tensors(attention_mask=hide, attention_bias=bias)
-    queries, batch, heads, _ = q.shape
-    width = heads * v.shape[3]
     # One sequence with B * H heads has its results in Megatron's order, so nothing is copied.
-    if (
-        batch > 1
-        and _same_for_all_heads_and_sequences(hide, bias)
-        and (joined := _batch_as_heads(batch, q, k, v))
-    ):
-        sink = None if sink is None else sink.repeat(batch)
-        out = attention(*joined, hide=hide, bias=bias, sink=sink, **options)
-    else:
-        q, k, v = (t.transpose(0, 1) for t in (q, k, v))
-        out = attention(q, k, v, hide=hide, bias=bias, sink=sink, **options)
-        out = out.transpose(0, 1).contiguous()
-    return out.view(queries, batch, width)
+    if _same_for_all_heads_and_sequences(hide, bias) and _batch_joins_heads(q, k, v):
+        q, k, v, bias = attention_inputs(q, k, v, bias)
+        sink = None if sink is None else sink.repeat(q.shape[1])
+        options = score_options(
+            q, scale, hide, bias, causal, window, "bottom_right", softcap, None, sink, dropout_p
+        )
+        return sequence_first_attention(q, k, v, options, deterministic)
+    out = attention(
+        *(t.transpose(0, 1) for t in (q, k, v)),
+        scale=scale,
+        hide=hide,
+        bias=bias,
+        causal=causal,
+        window=window,
+        softcap=softcap,
+        sink=sink,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+    )
+    return out.transpose(0, 1).contiguous().flatten(2)
 
 
 def _same_for_all_heads_and_sequences(hide: Tensor | None, bias: Tensor | None) -> bool:
@@ -44,16 +64,17 @@ def _same_for_all_heads_and_sequences(hide: Tensor | None, bias: Tensor | None) 
     return all(t is None or all(size == 1 for size in t.shape[:-2]) for t in (hide, bias))
 
 
-def _batch_as_heads(batch: int, *tensors: Tensor) -> list[Tensor] | None:
-    """Views of `[S, B, H, D]` as `[1, S, B * H, D]`, if the strides allow them."""
-    views = []
+def _batch_joins_heads(*tensors: Tensor) -> bool:
+    """Whether each `[S, B, H, D]` has a view as `[1, S, B * H, D]`."""
+    batch = tensors[0].shape[1]
     for tensor in tensors:
-        tokens, own_batch, heads, size = tensor.shape
+        _, own_batch, heads, _ = tensor.shape
         _, batch_stride, head_stride, _ = tensor.stride()
-        if own_batch != batch or (heads != 1 and batch_stride != heads * head_stride):
-            return None
-        views.append(tensor.view(1, tokens, batch * heads, size))
-    return views
+        if own_batch != batch or is_dtensor(tensor):
+            return False
+        if batch != 1 and heads != 1 and batch_stride != heads * head_stride:
+            return False
+    return batch > 0
 
 
 def zero_padding(out: Tensor, padding: Tensor) -> Tensor:
