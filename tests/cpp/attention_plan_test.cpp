@@ -126,6 +126,49 @@ TEST(AttentionBackwardWork, GivesEachVisibleScoreToOneKeyTileInRisingOrder) {
   }
 }
 
+// Or a tile would be rounded before its last addition.
+void expect_query_tiles_to_know_their_additions(const Params& params) {
+  const BackwardPlan plan = make_backward_plan(params, {}, kHopper);
+  std::vector<char> workspace(plan.workspace_bytes());
+  const BackwardArgs args = make_backward_args(params, {}, plan, workspace.data());
+  std::map<std::tuple<int, int, int>, int> additions;  // by sequence, key head and query tile
+  for (uint32_t number = 0; number < args.key_order.items(); ++number) {
+    KeyWork item{};
+    if (!find_key_work(args, number, item)) continue;
+    for (int tile = item.query_tiles.begin; tile < item.query_tiles.end; ++tile)
+      ++additions[{item.work.batch, item.work.key_head, tile}];
+  }
+  for (uint32_t number = 0; number < args.order.items(); ++number) {
+    Work work{};
+    if (!find_work(args, number, work)) continue;
+    ASSERT_EQ((additions[{work.batch, work.key_head, work.tile}]),
+              work.key_tiles.end - work.key_tiles.begin);
+  }
+}
+
+TEST(AttentionBackwardWork, QueryTilesKnowHowManyKeyTilesAddToThem) {
+  const int32_t offsets[] = {3, 3, 131, 132, 132, 600, 724, 725};
+  const int32_t key_offsets[] = {0, 70, 70, 330, 331, 400, 700, 730};
+  std::vector<Params> calls{dense(7, 2, 1, 468, 468)};
+  calls[0].packed_queries = {{offsets}, {}, 730};
+  calls[0].packed_keys = {{key_offsets}, {}, 730};
+  const int lengths[] = {1, 63, 64, 65, 128, 129, 200, 385};
+  for (const int queries : lengths) {
+    for (const int keys : lengths) calls.push_back(dense(1, 2, 1, queries, keys));
+  }
+  const int64_t bounds[] = {0, 1, 63, 64, 127, 128, 150, Window{}.left};
+  for (Params params : calls) {
+    for (const int64_t left : bounds) {
+      for (const int64_t right : bounds) {
+        for (const bool top_left : {false, true}) {
+          params.window = {left, right, top_left};
+          ASSERT_NO_FATAL_FAILURE(expect_query_tiles_to_know_their_additions(params));
+        }
+      }
+    }
+  }
+}
+
 TEST(AttentionTileOrder, EndsWithTheShortestTilesOfAWholeSection) {
   const TileOrder order({.batches = 2, .heads = 5, .tiles = 4, .section_planes = 3});
   EXPECT_EQ(order[0].tile, 3);
@@ -158,7 +201,28 @@ TEST(AttentionPlan, LongCallsNeedNoWorkspaceButACounter) {
   EXPECT_EQ(make_plan(params, kHopper).workspace.bytes(), 0);
   params.window.right = 0;
   EXPECT_EQ(make_plan(params, kHopper).workspace.bytes(), 256);
+}
+
+TEST(AttentionPlan, LongCallsPackHeadsUnlessThatAddsTilesOrSlowsABias) {
+  EXPECT_EQ(make_plan(dense(1, 21, 3, 4096, 4096), kHopper).packed_heads, 1);
+  Params params = dense(1, 16, 4, 4096, 4096);
+  EXPECT_EQ(make_plan(params, kHopper).packed_heads, 4);
+  char bias = 0;
+  params.bias.data = &bias;
   EXPECT_EQ(make_plan(params, kHopper).packed_heads, 1);
+}
+
+TEST(AttentionPlan, SumsAreRoundedEarlyOnlyWhereAWarpIsFreeAndTheirTermsCanBeCounted) {
+  const auto rounds_early = [](const Params& params, const Gradients& grad = {}) {
+    return make_backward_plan(params, grad, kHopper).rounds_early;
+  };
+  char data = 0;
+  Params params = dense(2, 4, 4, 512, 512);
+  EXPECT_TRUE(rounds_early(params));
+  EXPECT_FALSE(rounds_early(params, {.bias = {&data}}));
+  EXPECT_FALSE(make_backward_plan(params, {}, {Kernel::kSm80, 108}).rounds_early);
+  params.hide.data = &data;
+  EXPECT_FALSE(rounds_early(params));
 }
 
 TEST(AttentionPlan, GroupedHeadsMixFewerPlanesOfALongCausalBackwardPass) {

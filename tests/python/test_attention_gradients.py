@@ -92,6 +92,32 @@ def test_dropout_with_each_number_of_digits(backend, size, dropout_p):
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("dropout_p", [0.3, 0.99, 1.0])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_dropout_scales_the_weights_but_not_lse(backend, size, dropout_p, softcap):
+    qkv = make_qkv(backend, torch.float16, 1, 200, 400, size=size)
+    check_gradients(*qkv, dropout_p=dropout_p, softcap=softcap, through_lse=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [40, 64, 128])
+@pytest.mark.parametrize("window", [None, (None, 0), (300, 0)], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_long_run_of_items_rounds_only_complete_sums(size, window, deterministic):
+    """Hopper's blocks round early sums while they add to later ones. All sequences are alike."""
+    q, k, v = make_qkv("cuda", torch.bfloat16, 1, 1100, 1000, 4, 2, size)
+    grad, batch = torch.randn_like(q), 150
+    many = {n: t.repeat(batch, 1, 1, 1) for n, t in {"q": q, "k": k, "v": v, "grad": grad}.items()}
+
+    def ours(**qkv):
+        return [warpmax.attention(**qkv, window=window, deterministic=deterministic)]
+
+    got = gradients(ours, [many.pop("grad")], **many)
+    extremes = [{n: t.aminmax(dim=0, keepdim=True)[end] for n, t in got.items()} for end in (0, 1)]
+    assert_gradients(extremes, [grad], q, k, v, window=window)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
 def test_masks_that_hide_whole_tiles(backend, size):
     qkv = make_qkv(backend, torch.bfloat16, 1 if backend == "cpu" else 8, 900, 900, 4, 2, size)
     documents = torch.arange(900, device=backend) // 290

@@ -69,14 +69,17 @@ constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant var
   return computed_scores(first) > 1.15 * computed_scores(second) ? second : first;
 }
 
-// Packing pays when few queries would leave most of a tile empty. Dropout and the mask summary
+// Packing fills tiles that few queries would leave empty, and a tile of fewer queries follows a
+// diagonal more closely. It slows the reading of a mask or a bias. Dropout and the mask summary
 // need a tile's rows to be consecutive queries of heads that share the mask.
 constexpr int choose_packed_heads(const Params& params, int rows) {
   const int64_t group = params.size[kHead] / params.key_heads;
   if (group > rows || params.dropout.seed != nullptr) return 1;
   if (params.hide && params.hide.strides.along[kHead] != 0) return 1;
-  const int64_t queries = params.size[kQuery];
-  const bool pays = 4 * ceil_div(queries, rows / group) <= 3 * group * ceil_div(queries, rows);
+  const int64_t packed_tiles = ceil_div(params.size[kQuery], rows / group);
+  const int64_t tiles = group * ceil_div(params.size[kQuery], rows);
+  const bool pays =
+      params.hide || params.bias ? 4 * packed_tiles <= 3 * tiles : packed_tiles <= tiles;
   return pays ? static_cast<int>(group) : 1;
 }
 
@@ -101,10 +104,15 @@ constexpr int64_t choose_splits(int64_t items, int64_t key_tiles, int64_t reside
 constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) {
   TileOrder::Sizes order;
   order.heads = params.size[kHead] / plan.packed_heads;
+  const int64_t token_bytes = (params.head_size + params.value_size) * size_of(params.type);
+  const int64_t plane_bytes = larger<int64_t>(params.size[kKey], 1) * token_bytes;
+  const int64_t sharing = order.heads / params.key_heads;
   if (params.ragged()) {
     order.tiles = params.packed_queries.tokens / plan.tile_queries() +
                   params.size[kBatch];  // see first_tile()
-    order.section_planes = order.heads;
+    // Two sequences are in use at once.
+    order.section_planes =
+        smaller(order.heads, sharing * larger<int64_t>(kSectionBytes / 2 / plane_bytes, 1));
     return order;
   }
   order.batches = params.size[kBatch];
@@ -112,10 +120,7 @@ constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) 
   const int64_t* bias = params.bias.strides.along;
   order.batch_fastest = params.bias && bias[kBatch] == 0 && bias[kHead] != 0 && bias[kQuery] != 0;
 
-  const int64_t token_bytes = (params.head_size + params.value_size) * size_of(params.type);
-  const int64_t fitting = smaller(
-      kSectionBytes / (larger<int64_t>(params.size[kKey], 1) * token_bytes), kSectionPlanes);
-  const int64_t sharing = order.heads / params.key_heads;
+  const int64_t fitting = smaller(kSectionBytes / plane_bytes, kSectionPlanes);
   if (order.batch_fastest) {
     order.section_planes = clamped<int64_t>(fitting, 1, order.batches);
   } else {

@@ -119,13 +119,18 @@ class TileRules {
     return kGeneral ? args_.dropout.seed != nullptr : (kOptions & kDropout) != 0;
   }
 
-  WARPMAX_DEVICE void drop(Scores& weights) const {
-    if (!drops()) return;
+  // Calls visit(element, whether dropout keeps it).
+  template <class Visit>
+  WARPMAX_DEVICE void for_each_draw(Visit visit) const {
     WARPMAX_UNROLL
     for (int n = 0; n < Scores::kSize; ++n) {
       const int e = kept_.nth_element(n);
-      weights[e] = kept_[e] ? weights[e] : 0;
+      visit(e, kept_[e]);
     }
+  }
+
+  WARPMAX_DEVICE void drop(Scores& weights) const {
+    if (drops()) for_each_draw([&](int e, bool is_kept) { weights[e] = is_kept ? weights[e] : 0; });
   }
 
   // The same for a half type's pairs, in half the instructions.

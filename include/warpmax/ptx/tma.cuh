@@ -42,6 +42,10 @@ class SharedBarrier {
         : "memory");
   }
 
+  WARPMAX_DEVICE bool is_over(uint32_t parity) {
+    return cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
+  }
+
   WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5]) {
     using namespace cuda::ptx;
     cp_async_bulk_tensor(space_cluster, space_global, target, &map, at, &state_);

@@ -8,12 +8,17 @@ namespace warpmax::attention {
 
 // A query tile's sums are shared among this many warps at most.
 inline constexpr int kTurnsPerTile = 8;
+// Where sums are rounded early there is one turn, and two of the other words count.
+inline constexpr int kAdditionsWord = 1;
+inline constexpr int kRoundedRowsWord = 2;
 // Less than the forward pass's, because the gradients pass through L2 too.
 inline constexpr int64_t kBackwardSectionBytes = kSectionBytes / 2;
 
 // `order` is that of the query tiles, and `head_shape` counts kBackwardShapes.
 struct BackwardPlan : Plan {
   TileOrder::Sizes key_order;
+  // The main kernel rounds those sums of the gradient of q that are complete in time.
+  bool rounds_early = false;
 
   // Byte counts of what follows `workspace`, in this order.
   int64_t row_terms = 0;   // kTermBytes per row of every query tile
@@ -83,6 +88,8 @@ constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients&
     plan.blocks =
         sharing * smaller<int64_t>(plan.blocks, ceil_div(device.multiprocessors, sharing));
     plan.workspace.counter = aligned(sizeof(uint32_t));
+    plan.rounds_early = sharing == 1 && !params.hide && !grad.bias;
+    if (plan.rounds_early) plan.order.section_planes = 1;  // as the planes are finished
   }
   plan_mask_summary(params, plan);
   plan.turns = aligned((plan.order.items() * kTurnsPerTile + 1) * sizeof(int));

@@ -41,7 +41,15 @@ class QuerySums {
   WARPMAX_DEVICE Fragment<float, kColumns> read() const {
     Fragment<float, kColumns> values;
     WARPMAX_UNROLL
-    for (int e = 0; e < values.kSize; ++e) values[e] = __ldg(at(e));
+    for (int e = 0; e < values.kSize; e += 4) {
+      if constexpr (ptx::kAddsVectors) {
+        const float4 four = __ldcg(reinterpret_cast<const float4*>(at(e)));
+        memcpy(&values[e], &four, sizeof(four));
+      } else {
+        WARPMAX_UNROLL
+        for (int i = 0; i < 4; ++i) values[e + i] = __ldcg(at(e + i));
+      }
+    }
     return values;
   }
 
@@ -88,7 +96,7 @@ WARPMAX_DEVICE void store_key_gradient(const BackwardArgs& args, bool of_keys, R
                                        int keys, int column,
                                        const Fragment<float, kColumns>& sums) {
   const View& view = of_keys ? args.grad.k : args.grad.v;
-  const float factor = (of_keys ? args.scale : args.dropout.keep_scale).as<float>();
+  const float factor = (of_keys ? args.sums_scale : args.dropout.keep_scale).as<float>();
   const int columns = (of_keys ? args.head_size : args.value_size) - column;
   store_fragment<T>(sums, {{factor, factor}}, columns, [&](int key) {
     return key < keys

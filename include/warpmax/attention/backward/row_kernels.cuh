@@ -76,8 +76,9 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   if (!find_work(args, gridDim.x - 1 - blockIdx.x, work)) return;
   const uint32_t slot = args.slot(work);
   const int first_row = threadIdx.x / kLanes * kWarpRows;
+  if (args.rounds_early && first_row < args.turns_of(slot)[kRoundedRowsWord]) return;
   const bool sees_keys = !args.first_replaces_sums || *args.turns_of(slot) != 0;
-  const float scale = args.scale.as<float>();
+  const float scale = args.sums_scale.as<float>();
   for (int column = 0; column < args.head_size; column += kColumns) {
     const QuerySums sums(args.sums_of(slot, size), size, first_row, column);
     store_fragment<T>(sees_keys ? sums.read<kColumns>() : Fragment<float, kColumns>{},

@@ -130,15 +130,27 @@ class TileGradients {
     rules_.drop(probabilities);
   }
 
-  // From grad_out * v to the gradient of the finished scores, which is also the bias's.
+  // From grad_out * v to the gradient of the finished scores, which is also the bias's. A call
+  // without a bias may leave a factor to BackwardArgs::sums_scale.
   WARPMAX_DEVICE void find_score_gradients(const Scores& probabilities, Scores& grads,
                                            const Terms& terms) const {
-    rules_.drop(grads);
-    const Acc keep_scale = kGeneral || rules_.drops() ? args_.dropout.keep_scale.as<Acc>() : 1;
-    WARPMAX_UNROLL
-    for (int e = 0; e < Scores::kSize; ++e) {
-      const Acc centred = fma(grads[e], keep_scale, -terms.row[row_of(e)].dot);
-      grads[e] = sizeof(T) == 2 ? probabilities[e] * centred : weighted(probabilities[e], centred);
+    constexpr bool kOnlyDrops = (kOptions & ~kGivenDraws) == (kMask | kDropout);
+    const Acc dot_scale = kGeneral || kOnlyDrops ? args_.dot_scale.as<Acc>() : 1;
+    const Acc dots[2] = {terms.row[0].dot * dot_scale, terms.row[1].dot * dot_scale};
+    if constexpr (kOnlyDrops) {
+      rules_.for_each_draw([&](int e, bool is_kept) {
+        const Acc if_dropped = probabilities[e] * -dots[row_of(e)];
+        grads[e] = is_kept ? fma(probabilities[e], grads[e], if_dropped) : if_dropped;
+      });
+    } else {
+      rules_.drop(grads);
+      const Acc kept_scale = kGeneral || rules_.drops() ? args_.kept_scale.as<Acc>() : 1;
+      WARPMAX_UNROLL
+      for (int e = 0; e < Scores::kSize; ++e) {
+        const Acc centred = fma(grads[e], kept_scale, -dots[row_of(e)]);
+        grads[e] =
+            sizeof(T) == 2 ? probabilities[e] * centred : weighted(probabilities[e], centred);
+      }
     }
   }
 

@@ -21,6 +21,19 @@ struct BackwardArgs : KernelArgs {
   int* offsets_fall = nullptr;
   bool takes_turns = false;          // else the sums are added in any order
   bool first_replaces_sums = false;  // else they start as zeros
+  bool rounds_early = false;         // see BackwardPlan
+
+  // Hopper's loop for dropout saves an instruction per score by leaving keep_scale out of the
+  // scores' gradients. It then joins the scale of the sums for q and k.
+  Real kept_scale;  // what is left of keep_scale
+  Real dot_scale;
+  Real sums_scale;
+
+  constexpr void move_to_sums(double factor) {
+    kept_scale = Real(dropout.keep_scale.as<double>() / factor);
+    dot_scale = Real(1 / factor);
+    sums_scale = Real(scale.as<double>() * factor);
+  }
 
   // Where a query tile is in the terms, the sums and the turns.
   WARPMAX_INLINE uint32_t slot(const Work& work) const {
@@ -60,9 +73,13 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.plane_key_tiles = plan.key_order.tiles;
   args.adds_bias_gradient = grad.bias && !grad.deterministic && plan.kernel != Kernel::kSimple;
   args.row_terms = workspace + plan.workspace.bytes();
+  const double keep_scale = params.dropout.keep_scale.as<double>();
+  const bool moves = plan.kernel == Kernel::kSm90 && !params.bias && keep_scale != 0;
+  args.move_to_sums(moves ? keep_scale : 1);
   if (plan.kernel == Kernel::kSimple) return args;
   args.turns = reinterpret_cast<int*>(args.row_terms + plan.row_terms);
   args.takes_turns = grad.deterministic;
+  args.rounds_early = plan.rounds_early;
   args.offsets_fall = args.turns_of(plan.order.items());
   args.query_sums = reinterpret_cast<float*>(args.row_terms + plan.row_terms + plan.turns);
   args.first_replaces_sums = plan.kernel == Kernel::kSm90 &&

@@ -20,14 +20,39 @@ WARPMAX_DEVICE bool await_first_sums(int* state) {
   return seen != 0;
 }
 
+// Counts an adder's additions for the rounders. That needs a slow fence, so several share one: each
+// waits in a lane.
+class AdditionCounts {
+  static constexpr int kAtOnce = 8;
+
+ public:
+  WARPMAX_DEVICE void note(int* count) {
+    if (fresh_lane_index() == waiting_++) count_ = count;
+  }
+
+  WARPMAX_DEVICE void publish_if_due() {
+    if (waiting_ < kAtOnce) return;
+    if (ptx::elected()) ptx::await_targets_written();
+    __syncwarp();
+    if (fresh_lane_index() < kAtOnce) ptx::publish_one_more(count_);
+    waiting_ = 0;
+  }
+
+ private:
+  int* count_ = nullptr;
+  int waiting_ = 0;
+};
+
 template <class Traits>
 WARPMAX_DEVICE void run_adder(const BackwardArgs& args, Pipeline<Traits>& shared, int adder) {
   using Shared = Pipeline<Traits>;
   const bool ordered = args.takes_turns;
+  AdditionCounts counts;
   for (uint32_t step = adder; (shared.await_step(step) & kEndsStream) == 0;
        step += Shared::kAdders) {
     const Turn turn(shared.queries(step), Traits::kKeys);
     shared.finished.arrive(step);
+    counts.publish_if_due();
 
     turn.await(args, 0);
     shared.sums_written.await_stores(step);
@@ -43,6 +68,7 @@ WARPMAX_DEVICE void run_adder(const BackwardArgs& args, Pipeline<Traits>& shared
       if (!ordered && !adds) ptx::publish_value(state, kReplaced);
     }
     turn.pass(args, 0);
+    if (args.rounds_early) counts.note(args.turns_of(turn.slot()) + kAdditionsWord);
   }
   if (ptx::elected()) ptx::await_targets_written();
 }

@@ -6,17 +6,20 @@
 #include "warpmax/attention/sm90/backward/bias_adder.cuh"
 #include "warpmax/attention/sm90/backward/lone_scorer.cuh"
 #include "warpmax/attention/sm90/backward/producer.cuh"
+#include "warpmax/attention/sm90/backward/rounder.cuh"
 #include "warpmax/attention/sm90/backward/summer.cuh"
 
 namespace warpmax::attention::sm90::backward {
 
 // The usual sets of options have loops of their own.
 template <class Traits, class Scorer>
-WARPMAX_DEVICE void run_scorer(Scorer scorer, Options options) {
+WARPMAX_DEVICE void run_scorer(Scorer scorer, Options options, bool drops_all) {
   if constexpr (Traits::kGeneral) {
     switch (options) {
       case kMask: return scorer.template run<kMask>();
-      case kMask | kDropout: return scorer.template run<kMask | kDropout>();
+      case kMask | kDropout:
+        if (drops_all) break;  // which only the factor says, and this loop leaves that out
+        return scorer.template run<kMask | kDropout>();
       case kMask | kStagedBias: return scorer.template run<kMask | kStagedBias>();
       case kMask | kDropout | kStagedBias:
         return scorer.template run<kMask | kDropout | kStagedBias>();
@@ -49,7 +52,11 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     if (warp == 0) {
       Producer<Traits>(args, maps, shared).run();
     } else if (warp == 3) {
-      if (has_bias_adder) BiasAdder<Traits>::run(args, shared);
+      if (has_bias_adder) {
+        BiasAdder<Traits>::run(args, shared);
+      } else if constexpr (Shared::kAdders > 0) {
+        if (args.rounds_early) run_rounder(args, shared);
+      }
     } else if constexpr (Shared::kAdders > 0) {
       run_adder(args, shared, warp - 1);
     }
@@ -58,7 +65,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     using Scorer =
         std::conditional_t<Shared::kScorers == 1, LoneScorer<Traits>, AlternatingScorer<Traits>>;
     run_scorer<Traits>(Scorer(args, maps.bias_rows, shared, warp - 4),
-                       options_of(args, maps.bias_rows != 0));
+                       options_of(args, maps.bias_rows != 0), args.kept_scale.as<float>() == 0);
   } else {
     ptx::take_registers<Shared::kWarpgroupRegisters>();
     Summer<Traits>(args, shared, warp - kFirstSummer).run();

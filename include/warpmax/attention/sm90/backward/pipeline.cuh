@@ -7,6 +7,8 @@
 //   an adder sends the third to its sums in global memory;
 //   the bias adder adds the second to the gradient of a staged bias.
 //
+// Where the bias adder's warp is free, it is the rounder, which follows no steps.
+//
 // At head size 256, two partner blocks take the same steps, each with half of the keys. They read
 // each other's gradients of the scores, and each works out half the columns of the gradient of q.
 // That halves the additions to its sums, whose rate in L2 would be the limit.
@@ -157,6 +159,7 @@ struct Pipeline {
   alignas(16) uint32_t claims[2][4];  // the numbers of the last items
 
   ptx::SharedBarrier keys_loaded[2];
+  ptx::SharedBarrier last_item_loaded;
   StepEvent loaded;  // the stage, its terms and the QueryStep
   StepEvent drawn;   // Results::kept()
   StepEvent weights_written;
@@ -174,6 +177,7 @@ struct Pipeline {
 
   WARPMAX_DEVICE void init_barriers(bool has_bias_adder) {
     for (ptx::SharedBarrier& barrier : keys_loaded) barrier.init(1);
+    last_item_loaded.init(1);
     loaded.init(1);
     drawn.init(4);
     weights_written.init(4);

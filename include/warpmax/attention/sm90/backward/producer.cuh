@@ -27,6 +27,7 @@ class Producer {
         clear_gradient(args_.grad.v, args_.value_size);
       }
     }
+    if (ptx::elected()) shared_.last_item_loaded.arrive();
     for (int end = 0; end < 2; ++end, ++step_) {  // one for each of those that take turns
       shared_.finished.await(step_ - kSlots);
       if (ptx::elected()) shared_.queries(step_).tile.flags = kEndsStream;

@@ -113,7 +113,8 @@ class Summer {
                                        const Fragment<float, kKeys>& sums) const {
     static_assert(kParts == 1);
     const View& view = of_keys ? args_.grad.k : args_.grad.v;
-    const float factor = (of_keys ? args_.scale : args_.dropout.keep_scale).template as<float>();
+    const float factor =
+        (of_keys ? args_.sums_scale : args_.dropout.keep_scale).template as<float>();
     const int lane = fresh_lane_index();
     const int column = warp_ % 4 * kWarpRows + lane % 4 / 2 * 8;
     const bool has_column = column < (of_keys ? args_.head_size : args_.value_size);

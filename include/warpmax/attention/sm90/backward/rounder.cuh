@@ -1,0 +1,61 @@
+// A warp that rounds the gradient of q while the other warps go on, as each tile's sums become
+// complete and are still in L2. The kernel after this one rounds what the block had no time for.
+#pragma once
+
+#include "warpmax/attention/backward/results.cuh"
+#include "warpmax/attention/sm90/backward/pipeline.cuh"
+
+namespace warpmax::attention::sm90::backward {
+
+template <class Traits>
+WARPMAX_DEVICE bool must_stop(Pipeline<Traits>& shared) {
+  return __any_sync(kAllLanes, shared.last_item_loaded.is_over(0));
+}
+
+// Returns false if it must stop first.
+template <class Traits>
+WARPMAX_DEVICE bool await_additions(Pipeline<Traits>& shared, const int* count, int additions) {
+  while (!__all_sync(kAllLanes, ptx::published_value(count) == additions)) {
+    if (must_stop(shared)) return false;
+    __nanosleep(1000);
+  }
+  return true;
+}
+
+// `rows` of the 16 exist, and the first goes to `target`.
+template <class Traits>
+WARPMAX_DEVICE void round_rows(const BackwardArgs& args, float* sums, char* target, int rows) {
+  using T = typename Traits::T;
+  constexpr int kColumns = 32;  // as many as there are registers for
+  const float scale = args.sums_scale.as<float>();
+  WARPMAX_NO_UNROLL
+  for (int column = 0; column < args.head_size; column += kColumns) {
+    const auto values = QuerySums(sums, Traits::kHeadSize, 0, column).read<kColumns>();
+    store_fragment<T>(values, {{scale, scale}}, args.head_size - column, [&](int row) {
+      char* start = target + row * args.grad.q.strides.along[kQuery];
+      return row < rows ? reinterpret_cast<T*>(start) + column : nullptr;
+    });
+  }
+}
+
+template <class Traits>
+WARPMAX_DEVICE void run_rounder(const BackwardArgs& args, Pipeline<Traits>& shared) {
+  for (uint32_t item = blockIdx.x; item < args.order.items(); item += gridDim.x) {
+    Work work;
+    if (!find_work(args, item, work) || work.key_tiles.begin == work.key_tiles.end) continue;
+    const uint32_t slot = args.slot(work);
+    const int rows = work.last_query + 1 - work.first_query;
+    char* target = args.grad.q.row(work.token({work.batch, work.head, work.first_query}));
+    const int additions = work.key_tiles.end - work.key_tiles.begin;
+    if (!await_additions(shared, args.turns_of(slot) + kAdditionsWord, additions)) return;
+    WARPMAX_NO_UNROLL
+    for (int row = 0; row < rows; row += kWarpRows) {
+      if (must_stop(shared)) return;
+      round_rows<Traits>(args, args.sums_of(slot, Traits::kHeadSize) + row * Traits::kHeadSize,
+                         target + row * args.grad.q.strides.along[kQuery], rows - row);
+      if (ptx::elected()) args.turns_of(slot)[kRoundedRowsWord] = row + kWarpRows;
+    }
+  }
+}
+
+}  // namespace warpmax::attention::sm90::backward
