@@ -73,6 +73,8 @@ def sanitize(tool, group, limit):
         # of q's gradient. "attention-sm80" checks the kernel that reads those.
         command += ["--kernel-name-exclude", "kns=round_query_sums"]
         command += ["--check-api-memory-access", "no"]
+        if group == "crowded":  # where the main kernel has time to read them; see "attention"
+            command += ["--kernel-name-exclude", "kns=sm908backward"]
     command += [sys.executable, TESTS / "every_kernel.py", "cuda", group]
     # Each tensor is then an allocation of its own, with its true size and no earlier contents.
     return run(f"{tool} {group}", command, limit, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
