@@ -23,6 +23,9 @@ import warpmax.megatron
 
 @contextlib.contextmanager
 def one_rank(device: str) -> Iterator[None]:
+    if parallel_state.is_initialized():  # for a model beside another
+        yield
+        return
     backend = "nccl" if device == "cuda" else "gloo"
     distributed.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)

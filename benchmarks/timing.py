@@ -31,17 +31,25 @@ def device_seconds(work: Work, calls: int = 5, rounds: int = 5) -> float:
     return float(statistics.median(times))
 
 
+def _await_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def round_seconds(work: Work, calls: int) -> float:
+    """The wall time of one call among several in a row, launch cost included."""
+    _await_gpu()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    _await_gpu()
+    return (time.perf_counter() - start) / calls
+
+
 def wall_seconds(work: Work, calls: int, rounds: int = 7) -> float:
-    """The median wall time of one call, launch cost included."""
-    times = []
-    for _ in range(rounds + 1):
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / calls)
-    return statistics.median(times[1:])
+    """The median of the rounds, after one to warm up."""
+    round_seconds(work, calls)
+    return statistics.median(round_seconds(work, calls) for _ in range(rounds))
 
 
 def seconds_on(tensor: torch.Tensor) -> Callable[[Work], float]:

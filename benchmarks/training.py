@@ -5,6 +5,9 @@ import gc
 import importlib.util
 import json
 import math
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import timing
@@ -14,39 +17,69 @@ from tables import Record, table
 from training_models import MODELS, Model
 
 CONTENDERS = ("warpmax", "sdpa", "eager")
+STEPS_PER_ROUND = 5
 
 
-def measure(model: Model, attention: str, device: str, rounds: int) -> Record:
-    on_gpu = device == "cuda"
-    if on_gpu:
-        gc.collect()  # the last contender's model
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    with model.step(attention, device, tiny=not on_gpu) as (step, tokens):
-        first_loss = step().item()
-        seconds = timing.wall_seconds(step, calls=5, rounds=rounds)
-        last_loss = step().item()
-    if not math.isfinite(last_loss):
-        raise AssertionError(f"{model.label} on {attention} has the loss {last_loss}")
-    return {
-        "seconds": seconds,
-        "tokens per second": tokens / seconds,
-        "peak bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-        "losses": [first_loss, last_loss],
-    }
+class Training:
+    """One contender's model, which stays alive while the others take their turns."""
+
+    def __init__(self, model: Model, attention: str, device: str, stack: ExitStack) -> None:
+        on_gpu = device == "cuda"
+        gc.collect()  # a contender that ran out of memory
+        if on_gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        others_bytes = torch.cuda.memory_allocated() if on_gpu else 0
+        with ExitStack() as own:
+            self.step, self.tokens = own.enter_context(
+                model.step(attention, device, tiny=not on_gpu)
+            )
+            self.first_loss = self.step().item()
+            self.step()  # the first one with the optimiser's state
+            stack.enter_context(own.pop_all())
+        self.peak_bytes = torch.cuda.max_memory_allocated() - others_bytes if on_gpu else None
+        self.times: list[float] = []
+
+    def time_round(self) -> None:
+        self.times.append(timing.round_seconds(self.step, STEPS_PER_ROUND))
+
+    def record(self) -> Record:
+        last_loss = self.step().item()
+        if not math.isfinite(last_loss):
+            raise AssertionError(f"the loss went from {self.first_loss} to {last_loss}")
+        seconds = statistics.median(self.times)
+        return {
+            "seconds": seconds,
+            "rounds": self.times,
+            "tokens per second": self.tokens / seconds,
+            "peak bytes": self.peak_bytes,
+            "losses": [self.first_loss, last_loss],
+        }
+
+
+def take_turns(model: Model, names: Sequence[str], device: str, rounds: int) -> Record:
+    """A contender that runs out of memory has None."""
+    with ExitStack() as stack:
+        trainings = {}
+        for name in names:
+            with suppress(torch.OutOfMemoryError):
+                trainings[name] = Training(model, name, device, stack)
+        for training in trainings.values():
+            training.step()  # to fill the allocator's cache again
+        for _ in range(rounds):
+            for training in trainings.values():
+                training.time_round()
+        return {name: trainings[name].record() if name in trainings else None for name in names}
 
 
 def compare(name: str, device: str, rounds: int) -> Record:
-    """A contender that runs out of memory has None."""
     model = MODELS[name]
     label = model.label if device == "cuda" else f"tiny {name}"
-    found: dict[str, Record | None] = {}
-    for attention in CONTENDERS:
-        try:
-            found[attention] = measure(model, attention, device, rounds)
-        except torch.OutOfMemoryError:
-            found[attention] = None
-        print(f"{label}, {attention}: {found[attention] or 'out of memory'}", flush=True)
+    # The host's speed drifts by more than the first two may differ. Eager needs all the memory.
+    found = take_turns(model, CONTENDERS[:2], device, rounds)
+    found |= take_turns(model, CONTENDERS[2:], device, rounds)
+    for attention, record in found.items():
+        print(f"{label}, {attention}: {record or 'out of memory'}", flush=True)
     return {"model": label, "contenders": found}
 
 

@@ -1,12 +1,14 @@
 """The training benchmark, in its tiny mode."""
 
+import contextlib
+import itertools
 import json
 import sys
 
 import pytest
 import torch
 import training
-from training_models import MODELS
+from training_models import MODELS, Model
 
 
 def run(monkeypatch, folder, name):
@@ -24,7 +26,7 @@ def test_every_contender_trains(monkeypatch, tmp_path, attention_calls, name):
     found, text = run(monkeypatch, tmp_path, name)
     assert list(found) == ["warpmax", "sdpa", "eager"]
     assert f"| tiny {name} | {found['warpmax']['tokens per second']:,.0f} |" in text
-    steps, layers = 12, 6 if name == "t5" else 2
+    steps, layers = 9, 6 if name == "t5" else 2
     assert len(attention_calls) == steps * layers
     assert all((call.options.dropout_p > 0) == (name != "llama") for call in attention_calls)
     if name == "llama":  # the others draw different dropout
@@ -39,3 +41,17 @@ def test_a_contender_may_run_out_of_memory(monkeypatch, tmp_path):
     found, text = run(monkeypatch, tmp_path, "gpt2")
     assert [name for name, record in found.items() if record is None] == ["sdpa"]
     assert "| out of memory |" in text
+
+
+def test_warpmax_and_sdpa_take_turns(monkeypatch):
+    steps = []
+
+    @contextlib.contextmanager
+    def step(attention, device, tiny):
+        yield (lambda: steps.append(attention) or torch.ones(())), 1
+
+    monkeypatch.setitem(MODELS, "logged", Model("", step))
+    found = training.compare("logged", "cpu", rounds=3)["contenders"]
+    assert [len(record["rounds"]) for record in found.values()] == [3, 3, 3]
+    turns = [name for name, run in itertools.groupby(steps) if len(list(run)) == 5]
+    assert turns == ["warpmax", "sdpa"] * 3
