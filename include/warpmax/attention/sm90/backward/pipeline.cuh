@@ -27,7 +27,9 @@ inline constexpr uint32_t kStartsItem = 4;
 inline constexpr uint32_t kEndsItem = 8;
 inline constexpr uint32_t kEndsStream = 16;
 inline constexpr uint32_t kSecondKeySlot = 32;
-inline constexpr uint32_t kOddKeyLoad = 64;  // of that slot
+// The block's items are counted in three bits, which is as much as a StepEvent tells apart.
+inline constexpr uint32_t kOneItem = 64;
+inline constexpr uint32_t kItemOverflow = 8 * kOneItem;
 inline constexpr uint32_t kStageOffsetBits = ~1023U;
 
 struct Maps : TensorMaps {
@@ -158,8 +160,10 @@ struct Pipeline {
   KeyWork item;                       // the producer's
   alignas(16) uint32_t claims[2][4];  // the numbers of the last items
 
-  ptx::SharedBarrier keys_loaded[2];
   ptx::SharedBarrier last_item_loaded;
+  // By item, and not by slot of keys: a scorer skips items, and a parity says nothing to one who
+  // has missed the phase before. Four items back, that phase is over, as its step is `finished`.
+  StepEvent keys_loaded;
   StepEvent loaded;  // the stage, its terms and the QueryStep
   StepEvent drawn;   // Results::kept()
   StepEvent weights_written;
@@ -176,7 +180,7 @@ struct Pipeline {
   static WARPMAX_DEVICE int part() { return kHasPartner ? __clusterRelativeBlockRank() : 0; }
 
   WARPMAX_DEVICE void init_barriers(bool has_bias_adder) {
-    for (ptx::SharedBarrier& barrier : keys_loaded) barrier.init(1);
+    keys_loaded.init(1);
     last_item_loaded.init(1);
     loaded.init(1);
     drawn.init(4);
@@ -208,9 +212,7 @@ struct Pipeline {
     return uniform(queries(step).tile.flags);
   }
 
-  WARPMAX_DEVICE void await_keys(uint32_t flags) {
-    keys_loaded[key_slot(flags)].wait((flags & kOddKeyLoad) != 0 ? 1 : 0);
-  }
+  WARPMAX_DEVICE void await_keys(uint32_t flags) { keys_loaded.await(flags / kOneItem); }
 
   static WARPMAX_DEVICE int key_slot(uint32_t flags) {
     return has_second_key_slot(false) && (flags & kSecondKeySlot) != 0 ? 1 : 0;

@@ -114,9 +114,8 @@ class Producer {
       flags_ = (flags_ & ~kStartsItem) + Shared::stage_bytes(has_bias());
       if (flags_ >= stages() * Shared::stage_bytes(has_bias())) flags_ &= ~kStageOffsetBits;
     }
-    flags_ &= ~kEndsItem;
+    flags_ = (flags_ + kOneItem) & ~(kEndsItem | kItemOverflow);
     if (has_second_key_slot()) flags_ ^= kSecondKeySlot;
-    if ((flags_ & kSecondKeySlot) == 0) flags_ ^= kOddKeyLoad;
   }
 
   WARPMAX_DEVICE void load_step(const Queries& queries) {
@@ -160,7 +159,7 @@ class Producer {
     last_item_start_ = step_;
     if (!ptx::elected()) return;
     typename Shared::Keys& keys = shared_.keys(flags_);
-    ptx::SharedBarrier& loaded = shared_.keys_loaded[Shared::key_slot(flags_)];
+    ptx::SharedBarrier& loaded = shared_.keys_loaded.of(flags_ / kOneItem);
     loaded.arrive_expecting(sizeof(keys));
     load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.k, maps_.k, key_address());
     load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.v, maps_.v, key_address());
