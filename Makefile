@@ -45,11 +45,11 @@ sanitize: cpp-tests
 
 sanitize-host: build needs-test
 	$(call step,AddressSanitizer and UBSan)
-	tests/sanitize_host.sh
+	tests/reliability/sanitize_host.sh
 
 reliability: build needs-test
 	$(call step,Checking reliability on the GPU)
-	$(python) tests/reliability.py $(RELIABILITY_ARGS)
+	$(python) tests/reliability/run.py $(RELIABILITY_ARGS)
 
 lint: cpp-tests needs-lint needs-benchmark
 	$(call step,Linting)

@@ -16,7 +16,6 @@ both_kinds_of_kernel = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.f
 @both_kinds_of_kernel
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
 def test_any_offsets_keep_to_the_results(backend, dtype, index_type):
-    torch.use_deterministic_algorithms(False)
     rng, limits = random.Random(0), torch.iinfo(index_type)
 
     def integers(count):

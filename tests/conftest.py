@@ -43,10 +43,15 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_poisoned():
-    """Fills every `torch.empty`, ours too, with NaN, so that an unwritten result shows."""
+def _seeded_and_poisoned(request):
+    """Deterministic mode fills every `torch.empty` with NaN, so that an unwritten result shows.
+
+    It also changes attention's backward pass. So only the ops' own tests get it, which run both
+    passes, and all others get what users do.
+    """
     torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    poisons = request.path.parent.name in ("softmax", "attention")
+    torch.use_deterministic_algorithms(poisons, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
 

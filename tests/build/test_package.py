@@ -21,15 +21,16 @@ def test_older_instruction_sets(capability):
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("this CPU has only the baseline kernels, which the other tests run")
     program = """
-import torch, test_attention_gradients, test_attention_parity, test_parity
-for dtype in test_parity.ALL_TYPES:
+import torch, test_attention_gradients, test_attention_parity, test_softmax_parity
+for dtype in test_softmax_parity.ALL_TYPES:
     for keys in (1, 9, 64, 197, 16392):
-        test_parity.test_lengths("cpu", dtype, keys)
+        test_softmax_parity.test_lengths("cpu", dtype, keys)
     test_attention_parity.test_head_sizes("cpu", dtype, 13, 50)
     test_attention_gradients.test_head_sizes("cpu", dtype, 13, 50)
 print(torch.backends.cpu.get_cpu_capability())
 """
-    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    folders = (str(Path(__file__).parents[1] / name) for name in ("softmax", "attention"))
+    path = os.pathsep.join([*folders, *sys.path])
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability, "PYTHONPATH": path}
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert output.strip().lower() == capability

@@ -4,7 +4,7 @@
 #   c-api      the C API's argument checks and the launch plans, under GoogleTest; needs nvcc
 # With no argument it does both. Python, CMake and Ninja come from the PATH.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
 build=$PWD/build/host-sanitizers
 flags='-O1 -g1 -fno-omit-frame-pointer -fsanitize=address,undefined,float-cast-overflow'
@@ -34,10 +34,11 @@ extension() {
   compile extension _C -DWARPMAX_CUDA=OFF -DPython_EXECUTABLE="$(command -v python)" \
     -DWARPMAX_PACKAGE_DIR="$build/python/warpmax"
 
-  instrumented_pytest tests/python/test_{errors,hard_inputs,in_place,raw}.py \
-    tests/python/test_{attention_errors,attention_varlen,corrupt_offsets,random_cases}.py
+  instrumented_pytest tests/softmax/test_softmax_{errors,hard_inputs,in_place}.py \
+    tests/attention/test_attention_{errors,varlen}.py tests/integrations/test_raw.py \
+    tests/reliability/test_{corrupt_offsets,random_cases}.py
   for capability in avx2 default; do
-    ATEN_CPU_CAPABILITY=$capability instrumented_pytest tests/python/test_random_cases.py
+    ATEN_CPU_CAPABILITY=$capability instrumented_pytest tests/reliability/test_random_cases.py
   done
 }
 

@@ -28,7 +28,6 @@ def compiled_kernels():
 def test_the_driver_launches_every_kernel():
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only a Hopper GPU runs every kernel")
-    torch.use_deterministic_algorithms(False)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run_groups("cuda", set(GROUPS) - {"crowded", "corrupt"})
     events = profiler.profiler.kineto_results.events()  # events() takes long over so many

@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parent / "python"
+TESTS = Path(__file__).resolve().parent
 PARTS = ["cases", "sanitizers", "stress"]
 TOOLS = ["memcheck", "initcheck", "synccheck"]
 HOPPER_GROUPS = ["crowded", "attention"]
@@ -27,12 +27,13 @@ STRESS_TESTS = ["large_tensors", "every_kernel", "concurrency", "corrupt_offsets
 def run(title, command, limit, **environment):
     """Prints the output in one piece, as other commands run beside it. True if it passed."""
     started = time.monotonic()
+    path = os.pathsep.join([str(TESTS.parent / "support"), *sys.path])
     # Not a pipe, which a process that outlives the limit would keep open.
     with tempfile.TemporaryFile("w+") as log:
         # timeout ends the command's children too: a kernel that hangs must not keep the GPU.
         finished = subprocess.run(
             ["timeout", "--signal=INT", "--kill-after=5", str(limit), *map(str, command)],
-            env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path, **environment},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,

@@ -131,7 +131,6 @@ def check_ragged(rng, device):
 
 
 def check_case(rng, device):
-    torch.use_deterministic_algorithms(False)  # the case chooses
     torch.manual_seed(rng.randrange(2**31))
     rng.choice([check_softmax, check_softmax, check_dense, check_dense, check_ragged])(rng, device)
 
