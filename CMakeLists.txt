@@ -7,6 +7,7 @@ option(WARPMAX_PYTHON "Build the PyTorch extension; libwarpmax needs neither Pyt
 option(WARPMAX_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(WARPMAX_TESTS "Build the GoogleTest suite" OFF)
 option(WARPMAX_STRICT "Treat warnings, register spills among them, as errors" OFF)
+option(WARPMAX_INSTRUMENTED "For tests only: delay the kernels at random, and note their loops" OFF)
 set(WARPMAX_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/python/warpmax"
     CACHE PATH "Where the extension module is written")
 
@@ -19,6 +20,12 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}" CACHE STRING "")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER "${CCACHE}" CACHE STRING "")
+endif()
 
 if(WARPMAX_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

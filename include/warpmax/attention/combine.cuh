@@ -3,6 +3,7 @@
 
 #include "warpmax/attention/row_result.h"
 #include "warpmax/attention/unused_rows.h"
+#include "warpmax/ptx/barrier.cuh"
 
 namespace warpmax::attention {
 
@@ -25,7 +26,7 @@ __global__ void __launch_bounds__(kMaxHeadSize)
     maxima[split] = part.max;
     sums[split] = part.sum;
   }
-  __syncthreads();  // every thread reads every split's pair
+  ptx::sync_threads();  // every thread reads every split's pair
   if (threadIdx.x >= args.value_size) return;
 
   WeightSum<float> total;

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "warpmax/core/portability.h"
+#include "warpmax/testing/delays.cuh"
 
 namespace warpmax::ptx {
 
@@ -40,6 +40,7 @@ WARPMAX_DEVICE void add_to(float* target, float a, float b, float c, float d) {
 }
 
 WARPMAX_DEVICE void await_value(const int* flag, int value) {
+  testing::delay();
   asm volatile(
       "{.reg .pred other; .reg .b32 seen; again: ld.acquire.gpu.global.b32 seen, [%0];"
       "setp.ne.b32 other, seen, %1; @other bra again;}" ::"l"(flag),
@@ -49,6 +50,7 @@ WARPMAX_DEVICE void await_value(const int* flag, int value) {
 
 // Returns what was there.
 WARPMAX_DEVICE int raise_to(int* flag, int value) {
+  testing::delay();
   asm volatile("atom.acquire.gpu.global.max.s32 %0, [%1], %0;"
                : "+r"(value)
                : "l"(flag)
@@ -57,10 +59,12 @@ WARPMAX_DEVICE int raise_to(int* flag, int value) {
 }
 
 WARPMAX_DEVICE void publish_value(int* flag, int value) {
+  testing::delay();
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
 WARPMAX_DEVICE void publish_one_more(int* count) {
+  testing::delay();
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
-#include "warpmax/core/portability.h"
+#include "warpmax/testing/delays.cuh"
 
 namespace warpmax::ptx {
 
@@ -25,22 +25,27 @@ WARPMAX_DEVICE uint32_t cluster_blocks() { return __clusterSizeInBlocks(); }
 WARPMAX_DEVICE uint32_t cluster_rank() { return __clusterRelativeBlockRank(); }
 WARPMAX_DEVICE uint32_t cluster_index() { return __clusterIdx().x; }
 WARPMAX_DEVICE void cluster_arrive() { __cluster_barrier_arrive_relaxed(); }
-WARPMAX_DEVICE void cluster_wait() { __cluster_barrier_wait(); }
+WARPMAX_DEVICE void cluster_wait() {
+  testing::delay_around([] { __cluster_barrier_wait(); });
+}
 
 // A one-shot mailbox opens once it knows how many bytes to expect, and they have all been sent.
 WARPMAX_DEVICE void make_mailbox(uint64_t* mailbox) {
+  testing::delay();
   cuda::ptx::mbarrier_init(mailbox, 1);
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }
 
 WARPMAX_DEVICE void expect_bytes(uint64_t* mailbox, uint32_t bytes) {
   using namespace cuda::ptx;
+  testing::delay();
   mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, mailbox, bytes);
 }
 
 // `slot` and `mailbox` are this block's addresses of the receiver's variables.
 template <class T>
 WARPMAX_DEVICE void send(uint32_t receiver, Message<T>* slot, T value, uint64_t* mailbox) {
+  testing::delay();
   auto* words = static_cast<uint32_t*>(__cluster_map_shared_rank(slot, receiver));
   mailbox = static_cast<uint64_t*>(__cluster_map_shared_rank(mailbox, receiver));
   const auto message = __builtin_bit_cast(Message<T>, value);

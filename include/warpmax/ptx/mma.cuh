@@ -2,6 +2,7 @@
 #pragma once
 
 #include "warpmax/ptx/half.cuh"
+#include "warpmax/testing/delays.cuh"
 
 namespace warpmax::ptx {
 
@@ -55,6 +56,9 @@ WARPMAX_DEVICE void copy_or_zero(uint32_t target, const char* source, bool copie
                : "memory");
 }
 
-WARPMAX_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+WARPMAX_DEVICE void await_copies() {
+  testing::delay();
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 }  // namespace warpmax::ptx

@@ -12,6 +12,7 @@ WARPMAX_DEVICE void acquire_remote() {
 
 // `own` is this block's variable of the same name.
 WARPMAX_DEVICE void read_remote(uint32_t block, const void* own, uint32_t (&words)[4]) {
+  testing::delay();
   asm volatile(
       "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %4, %5;"
       "ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [twin];}"

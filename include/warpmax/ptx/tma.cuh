@@ -6,19 +6,49 @@
 #include <cstdint>
 #include <cuda/ptx>
 
-#include "warpmax/core/portability.h"
+#include "warpmax/testing/late_loads.cuh"
 
 namespace warpmax::ptx {
+
+// A box of a tensor map, or else plain bytes, on its way to shared memory.
+struct BulkLoad {
+  void* target;
+  uint64_t* barrier;
+  const void* source;
+  uint32_t bytes;  // 0: `source` is a map, and `at` the box's corner
+  int32_t at[5];
+
+  WARPMAX_DEVICE void issue() const {
+    using namespace cuda::ptx;
+    if (bytes == 0) {
+      cp_async_bulk_tensor(space_cluster, space_global, target, source, at, barrier);
+    } else {
+      cp_async_bulk(space_cluster, space_global, target, source, bytes, barrier);
+    }
+  }
+
+  WARPMAX_DEVICE void start() const {
+    if constexpr (testing::kInstrumented) {
+      if (testing::LateLoads<BulkLoad>::hold(*this)) return;
+    }
+    issue();
+  }
+};
 
 // Passes to its next phase once it has had its arrivals and the bytes that they announced.
 class SharedBarrier {
  public:
   WARPMAX_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
-  WARPMAX_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+
+  WARPMAX_DEVICE void arrive() {
+    testing::delay();
+    cuda::ptx::mbarrier_arrive(&state_);
+  }
 
   // At this barrier's twin in another block of the cluster, for what is in this block's shared
   // memory.
   WARPMAX_DEVICE void arrive_in(uint32_t block) {
+    testing::delay();
     asm volatile(
         "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
         "fence.release.sync_restrict::shared::cta.cluster;"
@@ -33,13 +63,22 @@ class SharedBarrier {
     mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);
   }
 
-  // Until the phase of this parity is over. A new barrier counts as having finished an odd one.
+  // A whole warp waits until the phase of this parity is over. A new barrier counts as having
+  // finished an odd one. A parity tells only neighbouring phases apart, so the caller must know
+  // that the phase before is over, or the wait passes early; and that the phase after cannot end
+  // without the caller, or the wait misses its phase and hangs.
   WARPMAX_DEVICE void wait(uint32_t parity) {
-    asm volatile(
-        "{.reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
-        "@!over bra again;}" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(&state_))),
-        "r"(parity)
-        : "memory");
+    if constexpr (testing::kInstrumented) {
+      testing::delay_around([&] {
+        while (!__all_sync(0xFFFFFFFF, is_over(parity))) testing::LateLoads<BulkLoad>::issue_due();
+      });
+    } else {
+      asm volatile(
+          "{.reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+          "@!over bra again;}" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(&state_))),
+          "r"(parity)
+          : "memory");
+    }
   }
 
   WARPMAX_DEVICE bool is_over(uint32_t parity) {
@@ -47,13 +86,12 @@ class SharedBarrier {
   }
 
   WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5]) {
-    using namespace cuda::ptx;
-    cp_async_bulk_tensor(space_cluster, space_global, target, &map, at, &state_);
+    BulkLoad{target, &state_, &map, 0, {at[0], at[1], at[2], at[3], at[4]}}.start();
   }
 
   WARPMAX_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes) {
-    using namespace cuda::ptx;
-    cp_async_bulk(space_cluster, space_global, target, source, bytes, &state_);
+    __builtin_assume(bytes != 0);
+    BulkLoad{target, &state_, source, bytes}.start();
   }
 
  private:
@@ -66,6 +104,7 @@ WARPMAX_DEVICE void publish_shared() { cuda::ptx::fence_proxy_async(cuda::ptx::s
 // Starts to add floats in shared memory to those in global memory, or to replace those.
 WARPMAX_DEVICE void send_floats(float* target, const float* source, uint32_t bytes, bool adds) {
   using namespace cuda::ptx;
+  testing::delay();
   if (adds) {
     asm volatile(
         "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),

@@ -39,7 +39,7 @@ class BackwardTile {
 
   WARPMAX_DEVICE Scores transposed(Scores scores) {
     own().store(scores);
-    __syncthreads();  // all are written; the next product's barriers come before the next write
+    ptx::sync_threads();  // all are written; the next product's barriers come before the next write
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) {
       scores[e] = scores_.at(lane_column(lane_index()) + column_of(e),

@@ -72,10 +72,10 @@ class Products {
     const int first_row = warp_index() * kWarpRows;
     Fragment<Acc, kKeys> scores[1] = {};
     for (int d = 0; d < a.features; d += kFeatures) {
-      __syncthreads();  // the last tiles have been read
+      ptx::sync_threads();  // the last tiles have been read
       fill<kRows, kFeatures>(inputs_.q, a, d);
       fill<kKeys, kFeatures>(inputs_.k, b, d);
-      __syncthreads();  // these are written
+      ptx::sync_threads();  // these are written
       if constexpr (sizeof(T) == 2) {
         sm80::multiply_keys(inputs_.q, first_row, inputs_.k, scores);
       } else {
@@ -93,9 +93,9 @@ class Products {
   // sums += weights * the tokens' features from `column` on.
   WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const Tokens& tokens,
                                    int column, Fragment<Acc, kSimpleValueColumns>& sums) {
-    __syncthreads();  // the last tiles have been read
+    ptx::sync_threads();  // the last tiles have been read
     fill<kKeys, kSimpleValueColumns>(v_, tokens, column);
-    __syncthreads();  // this is written
+    ptx::sync_threads();  // this is written
     // Summed apart from the other tiles, which keeps the rounding error small.
     Fragment<Acc, kSimpleValueColumns> out{};
     WARPMAX_NO_UNROLL

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     tiles.item = found;
     tiles.steps[0].work = tiles.steps[1].work = found.work;
   }
-  __syncthreads();  // they are written
+  ptx::sync_threads();  // they are written
   const KeyWork& item = tiles.item;
   const uint32_t warp = warp_index();
   const int first_row = warp / kScoreSharing * kScoreParts * kWarpRows;
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   Sums grad_v = {};
   for (int parity = 0; has_next; parity ^= 1) {
     ptx::await_copies();
-    __syncthreads();  // the step and its rows are here, and the last scores have been read
+    ptx::sync_threads();  // the step and its rows are here, and the last scores have been read
     const QueryStep& step = tiles.steps[parity];
     const auto row = [&](int part) { return first_row + part * kWarpRows; };
     const auto rules = for_parts<kScoreParts>([&](int p) {
@@ -133,12 +133,12 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
       rules[p].pass_through_options(grads[p], own_grads());
       own_grads().store(grads[p]);
     }
-    __syncthreads();  // all the scores are written
+    ptx::sync_threads();  // all the scores are written
 
     multiply_scores<true>(tiles.weights, first_token, tiles.grad_out, own_column, grad_v);
     multiply_scores<true>(tiles.score_grads, first_token, tiles.q, own_column, grad_k);
     has_next = queries.advance(args, item);
-    __syncthreads();  // the rows have been read
+    ptx::sync_threads();  // the rows have been read
     if (has_next) load_step(tiles.steps[parity ^ 1]);
 
     Sums grad_q = {};

@@ -27,7 +27,7 @@ struct Tiles {
       first_key = args.k.row(found.key_token(0));
       first_value = args.v.row(found.key_token(0));
     }
-    __syncthreads();  // they are written
+    ptx::sync_threads();  // they are written
   }
 
   WARPMAX_DEVICE void load_queries(const KernelArgs& args) {
@@ -81,14 +81,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   while (has_next) {
     const KeyTile tile = next;
     ptx::await_copies();
-    __syncthreads();  // the keys are here, and the last values have been read
+    ptx::sync_threads();  // the keys are here, and the last values have been read
     tiles.load_values(args, tile.key);
     Fragment<float, kKeys> scores[kParts] = {};
     multiply_keys(tiles.q, first_row(threadIdx.x, 0), tiles.k, scores);
 
     has_next = key_tiles.next(args, work, next);
     ptx::await_copies();
-    __syncthreads();  // the values are here, and the keys have been read
+    ptx::sync_threads();  // the values are here, and the keys have been read
     if (has_next) tiles.load_keys(args, next.key);
 
     uint32_t weights[kParts][kKeys / 4];

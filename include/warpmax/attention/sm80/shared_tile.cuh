@@ -2,6 +2,7 @@
 #pragma once
 
 #include "warpmax/attention/warp.cuh"
+#include "warpmax/ptx/barrier.cuh"
 #include "warpmax/ptx/memory.cuh"
 #include "warpmax/ptx/mma.cuh"
 

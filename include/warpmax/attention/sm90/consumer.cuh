@@ -88,6 +88,7 @@ class Consumer {
   // one's start. The first step multiplies values that it never uses.
   template <Options kStepOptions, bool kOrdinary = false>
   WARPMAX_DEVICE void take_step(KeyTile tile) {
+    testing::note_loop<Consumer, kStepOptions, kOrdinary>();
     const bool starts_item = tile.is(kStartsItem);
     const bool ends_item = starts_item && items_ > 0;
     items_ += starts_item;

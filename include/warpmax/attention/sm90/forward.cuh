@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     shared.init_barriers();
   }
   ptx::await_last_kernel();
-  __syncthreads();  // the barriers exist
+  ptx::sync_threads();  // the barriers exist
 
   const int warp = warp_index();
   if (warp < 4) {

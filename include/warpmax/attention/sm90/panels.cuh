@@ -5,6 +5,7 @@
 #include "warpmax/attention/sm90/tensor_maps.h"
 #include "warpmax/ptx/tma.cuh"
 #include "warpmax/ptx/wgmma.cuh"
+#include "warpmax/testing/loops.cuh"
 
 namespace warpmax::attention::sm90 {
 

@@ -29,6 +29,7 @@ class AlternatingScorer {
  private:
   template <Options kOptions>
   WARPMAX_DEVICE void take_step(uint32_t flags) {
+    testing::note_loop<AlternatingScorer, kOptions>();
     // The second product starts as soon as the options leave registers for it.
     constexpr GradsStart kGradsStart = kOptions == kNoOptions          ? kAtOnce
                                        : kOptions == kAnyOptions       ? kAfterWeights

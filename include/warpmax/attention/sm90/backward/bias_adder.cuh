@@ -24,6 +24,7 @@ class BiasAdder {
   }
 
   static WARPMAX_DEVICE void run(const BackwardArgs& args, Shared& shared) {
+    if constexpr (Traits::kGeneral) testing::note_loop<BiasAdder>();
     const int64_t stride = args.grad.bias.strides.along[kQuery];
     for (uint32_t step = 0; (shared.await_step(step) & kEndsStream) == 0; ++step) {
       const Work& work = shared.queries(step).work;

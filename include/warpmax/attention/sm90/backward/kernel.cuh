@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     __cluster_barrier_arrive();
     __cluster_barrier_wait();  // both blocks' barriers exist
   } else {
-    __syncthreads();  // the barriers exist
+    ptx::sync_threads();  // the barriers exist
   }
 
   constexpr int kFirstSummer = 4 + 4 * Shared::kScorers;

@@ -42,6 +42,7 @@ class LoneScorer {
   // Returns the next step's flags.
   template <Options kOptions>
   WARPMAX_DEVICE uint32_t take_step(uint32_t flags) {
+    testing::note_loop<LoneScorer, kOptions>();
     using enum SumsLeave;
     constexpr bool kGeneral = kOptions == kAnyOptions;
     constexpr bool kHasBias = (kOptions & kStagedBias) != 0;

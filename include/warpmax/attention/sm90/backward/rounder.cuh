@@ -25,6 +25,7 @@ WARPMAX_DEVICE bool await_additions(Pipeline<Traits>& shared, const int* count, 
 // `rows` of the 16 exist, and the first goes to `target`.
 template <class Traits>
 WARPMAX_DEVICE void round_rows(const BackwardArgs& args, float* sums, char* target, int rows) {
+  testing::note_loop<Traits>();
   using T = typename Traits::T;
   constexpr int kColumns = 32;  // as many as there are registers for
   const float scale = args.sums_scale.as<float>();

@@ -1,0 +1,56 @@
+// Holds back TMA loads at random, so that they land late and out of order. A producer that merely
+// paused would keep their order. So it leaves the load in a table, and whichever warp next waits at
+// a barrier after the load is due issues it.
+#pragma once
+
+#include "warpmax/testing/delays.cuh"
+
+namespace warpmax::testing {
+
+// Only one block of a TMA kernel fits on a multiprocessor, so each of those has a table.
+template <class Load>
+class LateLoads {
+ public:
+  // One thread of a block calls this. False: the load is not held, and the caller issues it.
+  static WARPMAX_DEVICE bool hold(const Load& load) {
+    const uint32_t draw = scrambled(cycles());
+    Entry& entry = entry_at(draw);
+    if (draw / kEntries % 8 != 0 || atomicAdd(&entry.due, 0) != kFree) return false;
+    entry.load = load;
+    __threadfence_block();
+    atomicExch(&entry.due, (cycles() + (draw >> 19)) | (kTaken + 1));  // within 4 microseconds
+    return true;
+  }
+
+  // Each lane of a warp looks after one entry.
+  static WARPMAX_DEVICE void issue_due() {
+    Entry& entry = entry_at(threadIdx.x);
+    const uint32_t due = *static_cast<volatile uint32_t*>(&entry.due);
+    if (due <= kTaken || static_cast<int>(cycles() - due) < 0) return;
+    if (atomicCAS(&entry.due, due, kTaken) != due) return;
+    __threadfence_block();
+    entry.load.issue();
+    __threadfence_block();
+    atomicExch(&entry.due, kFree);
+  }
+
+ private:
+  static constexpr uint32_t kEntries = 32;
+  static constexpr uint32_t kMaxMultiprocessors = 256;
+  static constexpr uint32_t kFree = 0;
+  static constexpr uint32_t kTaken = 1;
+
+  struct Entry {
+    uint32_t due;  // in cycles, or one of the two above
+    Load load;
+  };
+
+  static WARPMAX_DEVICE Entry& entry_at(uint32_t number) {
+    static Entry entries[kMaxMultiprocessors][kEntries];
+    uint32_t multiprocessor;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
+    return entries[multiprocessor][number % kEntries];
+  }
+};
+
+}  // namespace warpmax::testing
