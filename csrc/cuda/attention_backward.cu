@@ -36,13 +36,9 @@ cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan&
   }
   if (!grad.bias || args.adds_bias_gradient) return cudaSuccess;
 
-  // That kernel has the simple tiles, and so row terms in their layout.
   const BackwardPlan simple = make_simple_backward_plan(params);
-  const BackwardArgs simple_args = make_backward_args(params, grad, simple, workspace);
-  if constexpr (sizeof(T) == 2) {
-    WARPMAX_TRY(find_row_terms<T>({simple_args, simple, stream}));
-  }
-  return launch_bias_gradient<T>({simple_args, simple, stream});
+  return launch_bias_gradient<T>(
+      {make_backward_args(params, grad, simple, workspace), simple, stream});
 }
 
 }  // namespace
@@ -53,7 +49,8 @@ cudaError_t backward(const Params& params, const Gradients& grad, const Backward
     for (const UnusedResults& unused : unused_gradients(params, grad))
       WARPMAX_TRY(fill_unused_rows(unused, stream));
   }
-  if (larger(plan.order.items(), plan.key_order.items()) > INT32_MAX)
+  if (larger(plan.order.items(), plan.key_order.items()) > INT32_MAX ||
+      params.out_rows() > UINT32_MAX)
     return cudaErrorInvalidConfiguration;
   return dispatch_type<__half, __nv_bfloat16>(params.type, [&]<class T>() {
     return run<T>(params, grad, plan, static_cast<char*>(workspace), stream);

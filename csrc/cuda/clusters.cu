@@ -1,7 +1,8 @@
-// Whether, and how large, clusters can be had on the current device.
-#include <array>
-#include <atomic>
+// Whether, and how large, clusters can be had on a stream. A green context may have too few
+// multiprocessors for the largest.
+#include <utility>
 
+#include "driver.h"
 #include "softmax_launchers.h"
 
 namespace warpmax::softmax::cuda_backend {
@@ -10,11 +11,14 @@ namespace {
 // Stands in for the real kernels: it is built for the same architectures.
 __global__ void probe_kernel() {}
 
-cudaError_t query_max_cluster_blocks(int device, int& blocks) {
+cudaError_t query_max_cluster_blocks(cudaStream_t stream, int& blocks) {
   blocks = 1;
+  int device = 0;
   int supported = 0;
   cudaFuncAttributes attributes{};
-  cudaError_t status = cudaDeviceGetAttribute(&supported, cudaDevAttrClusterLaunch, device);
+  cudaError_t status = cudaGetDevice(&device);
+  if (status == cudaSuccess)
+    status = cudaDeviceGetAttribute(&supported, cudaDevAttrClusterLaunch, device);
   if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, probe_kernel);
   // Older PTX that the driver compiled for this GPU has no cluster code in it.
   if (status != cudaSuccess || supported == 0 || attributes.ptxVersion < 90) return status;
@@ -32,6 +36,7 @@ cudaError_t query_max_cluster_blocks(int device, int& blocks) {
   config.gridDim = dim3(kMaxClusterBlocks);
   config.blockDim = dim3(kMaxBlockThreads);
   config.dynamicSmemBytes = shared_bytes;
+  config.stream = stream;
   status = cudaOccupancyMaxPotentialClusterSize(&blocks, probe_kernel, &config);
   blocks = larger(blocks, 1);
   return status;
@@ -39,17 +44,15 @@ cudaError_t query_max_cluster_blocks(int device, int& blocks) {
 
 }  // namespace
 
-cudaError_t max_cluster_blocks(int& blocks) {
-  static std::array<std::atomic<int>, 128> known;  // by device; 0: not asked yet
-  int device = 0;
-  cudaError_t status = cudaGetDevice(&device);
+cudaError_t max_cluster_blocks(cudaStream_t stream, int& blocks) {
+  thread_local std::pair<unsigned long long, int> last_known;  // of a context; 0 blocks: of none
+  unsigned long long context = 0;
+  cudaError_t status = context_id(stream, context);
   if (status != cudaSuccess) return status;
-  if (device >= static_cast<int>(known.size())) return query_max_cluster_blocks(device, blocks);
-
-  blocks = known[device].load(std::memory_order_relaxed);
-  if (blocks != 0) return cudaSuccess;
-  status = query_max_cluster_blocks(device, blocks);
-  if (status == cudaSuccess) known[device].store(blocks, std::memory_order_relaxed);
+  blocks = last_known.second;
+  if (blocks != 0 && last_known.first == context) return cudaSuccess;
+  status = query_max_cluster_blocks(stream, blocks);
+  if (status == cudaSuccess) last_known = {context, blocks};
   return status;
 }
 

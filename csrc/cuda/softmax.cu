@@ -21,15 +21,19 @@ cudaError_t run(const Params& whole, cudaStream_t stream, Limits limits) {
       !result_phases(whole, kPass).match(position_phases(whole), whole, width)) {
     return cudaErrorMisalignedAddress;
   }
-  int cluster_blocks = 1;
-  cudaError_t status = max_cluster_blocks(cluster_blocks);
-  cluster_blocks = smaller(cluster_blocks, limits.cluster_blocks);
-
+  cudaError_t status = cudaSuccess;
   for_each_launch(whole, limits.rows_per_launch, [&](const Params& params) {
     if (status != cudaSuccess) return;
     const KernelArgs args = make_kernel_args(params, kPass);
-    const Plan plan = make_plan(kPass, choose_variant(args, kPass), params.y_type,
-                                params.size[kKey], cluster_blocks);
+    const auto plan_within = [&](int cluster_blocks) {
+      return make_plan(kPass, choose_variant(args, kPass), params.y_type, params.size[kKey],
+                       smaller(cluster_blocks, limits.cluster_blocks));
+    };
+    Plan plan = plan_within(kMaxClusterBlocks);
+    if (int most = 1; plan.cluster_blocks > 1) {
+      if ((status = max_cluster_blocks(stream, most)) != cudaSuccess) return;
+      plan = plan_within(most);
+    }
     status = with_types(
         params, [&]<class X, class Y>() { return launch_rows<X, Y, kPass>(args, plan, stream); });
   });

@@ -8,8 +8,8 @@
 
 namespace warpmax::softmax::cuda_backend {
 
-// The largest cluster that the current device runs this build's kernels in.
-cudaError_t max_cluster_blocks(int& blocks);
+// The largest cluster that this build's kernels can have on a stream.
+cudaError_t max_cluster_blocks(cudaStream_t stream, int& blocks);
 
 template <class X, class Y, Pass kPass>
 cudaError_t launch_rows(const KernelArgs& args, const Plan& plan, cudaStream_t stream);

@@ -1,22 +1,12 @@
 #include "warpmax/attention/sm90/tensor_maps.h"
 
-#include <cudaTypedefs.h>
+#include "driver.h"
 
 namespace warpmax::attention::sm90 {
 namespace {
 
 constexpr uint32_t kBoxFeatures = 64;
 constexpr uint64_t kUnusedStride = 16;
-
-// Looked up, not linked, so that the library loads where there is no driver.
-PFN_cuTensorMapEncodeTiled_v12000 encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
-    return found;
-  }();
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 struct Extents {
   int64_t features;
@@ -45,10 +35,12 @@ bool encode(const Params& params, const View& view, Extents extents, int box_hea
   const cuuint32_t box[] = {kBoxFeatures, static_cast<cuuint32_t>(box_heads),
                             static_cast<cuuint32_t>(box_tokens), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  return encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, view.data, sizes, strides, box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  static const auto encoder =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  return encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, view.data, sizes, strides, box, steps,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 int staged_bias_rows(const Params& params, const Plan& plan) {
@@ -62,12 +54,7 @@ int staged_bias_rows(const Params& params, const Plan& plan) {
 
 cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_room_for_bias,
                              TensorMaps& maps) {
-  if (encoder() == nullptr) return cudaErrorInsufficientDriver;
-  // The driver needs a context on this thread, which the runtime may not have bound yet.
-  int device = 0;
-  cudaError_t status = cudaGetDevice(&device);
-  if (status == cudaSuccess) status = cudaSetDevice(device);
-  if (status != cudaSuccess) return status;
+  if (const cudaError_t status = ensure_context(); status != cudaSuccess) return status;
 
   const int64_t* size = params.size;
   const Extents q{params.head_size, size[kHead], size[kQuery], size[kBatch]};

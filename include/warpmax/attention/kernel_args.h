@@ -16,6 +16,8 @@ struct KernelArgs : Params {
   Divisor tile_keys;
   Divisor heads_per_key_head;
   Divisor splits;
+  int window_left = 0;  // both in 32 bits, which spares registers
+  int window_right = 0;
 
   // Scores stay unscaled for as long as they can: times `score_unit`, they are the true ones.
   bool scales_first = false;
@@ -44,6 +46,8 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   args.tile_keys = Divisor(plan.tile.keys);
   args.heads_per_key_head = Divisor(params.size[kHead] / params.key_heads);
   args.splits = Divisor(plan.order.splits);
+  args.window_left = static_cast<int>(smaller<int64_t>(params.window.left, INT32_MAX));
+  args.window_right = static_cast<int>(smaller<int64_t>(params.window.right, INT32_MAX));
 
   constexpr double kHeadroomLog2 = 6;  // at most doubled by rounding, and 2^12 fits fp16
   args.scales_first = !has_foldable_scale(params) || plan.kernel == Kernel::kSimple;

@@ -23,6 +23,8 @@ template <class T>
 class OnlineSoftmax {
   using Acc = Accumulator<T>;
   static constexpr bool kHalf = sizeof(T) == 2;
+  // Of what runs along a whole row. In fp32, a long row's roundings would pass fp32's own bound.
+  using Sum = std::conditional_t<kHalf, float, double>;
 
  public:
   // For half types, a row's maximum is only a reference point: it is updated when a score passes it
@@ -45,12 +47,12 @@ class OnlineSoftmax {
     }
     if (!__any_sync(kAllLanes, unusual)) return;
 
-    RowFactors<Acc> factors;
+    RowFactors<Sum> factors;
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) {
       largest[r] = quad_max(largest[r]);
       const Acc max = largest[r] > max_[r] + headroom ? largest[r] : max_[r];
-      factors.factor[r] = exp2((max_[r] - max) * unit);
+      factors.factor[r] = exp2((Sum{max_[r]} - max) * args.score_unit_log2.as<Sum>());
       sum_[r] *= factors.factor[r];
       max_[r] = max;
       const bool has_limit = can_fuse(max, unit) && max + headroom > 0;
@@ -72,11 +74,15 @@ class OnlineSoftmax {
       if constexpr (kHalf) ptx::opaque(max_[r]);  // or this is copied into each branch above
       offset[r] = can_fuse(max_[r], unit) ? -max_[r] * unit : 0;
     }
+    // Summed apart from the other tiles, or each small weight would vanish beside a large one.
+    Acc of_tile[2];
     WARPMAX_UNROLL
     for (int e = 0; e < scores.kSize; ++e) {
       scores[e] = exp2(fma(scores[e], unit, offset[row_of(e)]));
-      sum_[row_of(e)] += scores[e];
+      of_tile[row_of(e)] = column_of(e) == 0 ? scores[e] : of_tile[row_of(e)] + scores[e];
     }
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) sum_[r] += of_tile[r];
   }
 
   // Depends on every weight so far, and is not negative.
@@ -84,7 +90,7 @@ class OnlineSoftmax {
 
   // The whole quad calls this.
   WARPMAX_DEVICE WeightSum<Acc> total(const KernelArgs& args, int r) const {
-    const Acc sum = quad_sum(sum_[r]);
+    const auto sum = static_cast<Acc>(quad_sum(sum_[r]));
     return {sum == 0 ? initial_max<Acc>() : max_[r] * args.score_unit.as<Acc>(), sum};
   }
 
@@ -132,7 +138,7 @@ class OnlineSoftmax {
 
   Acc max_[2] = {initial_max<Acc>(), initial_max<Acc>()};
   int limit_bits_[2] = {INT32_MIN, INT32_MIN};  // of max + headroom, if may_pass_limit() can tell
-  Acc sum_[2] = {};                             // of this lane's weights only
+  Sum sum_[2] = {};                             // of this lane's weights only
 };
 
 }  // namespace warpmax::attention

@@ -229,7 +229,7 @@ class TileRules {
     for (int r = 0; r < 2; ++r) {
       const RowIndex<int> index = row(r);
       slopes[r] = *args_.alibi_slopes.row<Acc>(index);
-      offsets[r] = first_key() - static_cast<int>(work_.band.diagonal) - index.query;
+      offsets[r] = first_key() - work_.band.diagonal - index.query;
     }
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) {

@@ -24,7 +24,7 @@ struct Work : QueryTile {
   int split;
   Sequence queries;
   Sequence keys;
-  Band band;
+  BandOf<int> band;
   KeyRange<int> key_tiles;  // this split's share of those that the band shows some of
 
   // Packed heads alternate, so that a tile's queries stay consecutive.
@@ -85,7 +85,8 @@ WARPMAX_INLINE void start_sequence(const KernelArgs& args, int batch, Work& work
   work.batch = batch;
   work.queries = args.queries_of(batch);
   work.keys = args.keys_of(batch);
-  work.band = Band::make(work.queries.length, work.keys.length, args.window);
+  work.band = BandOf<int>::make(work.queries.length, work.keys.length, args.window_left,
+                                args.window_right, args.window.top_left);
 }
 
 WARPMAX_INLINE void set_query_tile(const KernelArgs& args, int head, int tile, Work& work) {

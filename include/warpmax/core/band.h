@@ -36,32 +36,48 @@ struct Window {
 };
 
 // Query i is aligned with key i + diagonal and sees keys [i + begin, i + end).
-struct Band {
-  int64_t diagonal = 0;
-  int64_t begin = 0;
-  int64_t end = 0;
-  bool bounded = true;  // false: it hides nothing
+template <class Index>
+struct BandOf {
+  Index diagonal = 0;
+  Index begin = 0;
+  Index end = 0;
 
-  static WARPMAX_INLINE constexpr Band make(int64_t queries, int64_t keys, Window window) {
-    const int64_t diagonal = window.top_left ? 0 : keys - queries;
-    const int64_t everything = queries + keys;
-    const Band band{diagonal, diagonal - smaller(window.left, everything),
-                    diagonal + smaller(window.right, everything) + 1, window.bounded()};
+  // `left` and `right` are a Window's. Index holds one and a half times queries + keys.
+  static WARPMAX_INLINE constexpr BandOf make(Index queries, Index keys, Index left, Index right,
+                                              bool top_left) {
+    const Index diagonal = top_left ? 0 : keys - queries;
+    const Index everything = queries + keys;
+    const BandOf band{diagonal, diagonal - smaller(left, everything),
+                      diagonal + smaller(right, everything) + 1};
     return band.for_queries(0, queries, keys);
   }
 
   // The band of queries [first, first + count), renumbered from 0. Its bounds are clamped, so they
   // fit any index type that holds count + keys.
-  WARPMAX_INLINE constexpr Band for_queries(int64_t first, int64_t count, int64_t keys) const {
+  WARPMAX_INLINE constexpr BandOf for_queries(Index first, Index count, Index keys) const {
     return {diagonal + first, clamped(begin + first, -count, keys),
-            clamped(end + first, -count, keys), bounded};
+            clamped(end + first, -count, keys)};
   }
 
   // An empty range is always [0, 0) or [keys, keys), which overlaps nothing inside the row.
-  template <class Index>
-  WARPMAX_INLINE constexpr KeyRange<Index> visible(Index query, Index keys) const {
-    return {clamped<Index>(query + static_cast<Index>(begin), 0, keys),
-            clamped<Index>(query + static_cast<Index>(end), 0, keys)};
+  template <class Key>
+  WARPMAX_INLINE constexpr KeyRange<Key> visible(Key query, Key keys) const {
+    return {clamped<Key>(query + static_cast<Key>(begin), 0, keys),
+            clamped<Key>(query + static_cast<Key>(end), 0, keys)};
+  }
+};
+
+// The band of a whole call, whose rows may be of any length.
+struct Band : BandOf<int64_t> {
+  bool bounded = true;  // false: it hides nothing
+
+  static constexpr Band make(int64_t queries, int64_t keys, Window window) {
+    return {BandOf::make(queries, keys, window.left, window.right, window.top_left),
+            window.bounded()};
+  }
+
+  constexpr Band for_queries(int64_t first, int64_t count, int64_t keys) const {
+    return {BandOf::for_queries(first, count, keys), bounded};
   }
 };
 

@@ -22,8 +22,9 @@ WARPMAX_DEVICE void block_arrive() {
 // Barrier `id`, from 1 to 15, among kThreads of the block.
 template <int kThreads>
 WARPMAX_DEVICE void named_sync(int id) {
-  testing::delay_around(
-      [id] { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); });
+  testing::delay_around([id] {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  });
 }
 
 template <int kThreads>

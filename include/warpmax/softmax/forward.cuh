@@ -113,7 +113,7 @@ __global__ __maxnreg__(Traits::kRegisters) void streaming_forward_kernel(
     Fragment<Traits, Scores> tile(row, {row, group, offset});
     compute_scores(row, tile);
     const Acc new_max = largest_score(tile, max);
-    if (new_max != max) sum *= weight_of(max, new_max);
+    if (new_max != max) sum *= weight_of<double>(max, new_max);
     sum += exponentiate(tile, new_max);
     max = new_max;
   }

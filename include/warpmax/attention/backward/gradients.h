@@ -47,8 +47,8 @@ struct RowTerms {
 // What most tiles need of a row: probability = exp2(score * log2(e) + offset).
 template <class Acc>
 struct alignas(2 * sizeof(Acc)) ShortTerms {
-  Acc offset;
-  Acc dot;
+  Acc offset = -INFINITY;  // so for a row with no probabilities
+  Acc dot = 0;
 
   // The offset is rounded, which a huge one shows. Then it is +inf, and the RowTerms are needed.
   static WARPMAX_INLINE ShortTerms of(const RowTerms<Acc>& terms) {
@@ -60,8 +60,9 @@ struct alignas(2 * sizeof(Acc)) ShortTerms {
   WARPMAX_INLINE bool serves() const { return offset != INFINITY; }
 };
 
+// Of a row. It has room for two ShortTerms, so that each sequence's start on a 16-byte boundary.
 template <class Acc>
-inline constexpr int kTermBytes = sizeof(ShortTerms<Acc>) + sizeof(RowTerms<Acc>);
+inline constexpr int kTermBytes = 2 * sizeof(ShortTerms<Acc>) + sizeof(RowTerms<Acc>);
 
 // `dot` is the sum over the row of out times its gradient. Writes the sink's term.
 template <class Acc>

@@ -20,10 +20,10 @@ struct BackwardPlan : Plan {
   // The main kernel rounds those sums of the gradient of q that are complete in time.
   bool rounds_early = false;
 
-  // Byte counts of what follows `workspace`, in this order.
-  int64_t row_terms = 0;   // kTermBytes per row of every query tile
+  // Byte counts. The first lies before `workspace`, and the others behind it.
+  int64_t row_terms = 0;   // kTermBytes per row
   int64_t turns = 0;       // who has added to each tile's sums
-  int64_t query_sums = 0;  // the gradient of q, in fp32
+  int64_t query_sums = 0;  // the gradient of q, in fp32, with no rows between sequences
 
   constexpr int64_t workspace_bytes() const {
     return workspace.bytes() + row_terms + turns + query_sums;
@@ -62,11 +62,10 @@ constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan,
   plan.key_order = choose_key_order(params, plan, takes_turns);
   plan.blocks = plan.key_order.items();
   const bool wide = params.type == DType::kFloat64;
-  plan.row_terms = aligned(plan.order.items() * plan.tile.rows *
-                           (wide ? kTermBytes<double> : kTermBytes<float>));
+  plan.row_terms = aligned(params.out_rows() * (wide ? kTermBytes<double> : kTermBytes<float>));
 }
 
-// Its workspace is never larger than make_backward_plan()'s.
+// Its workspace is the row terms, which lie where make_backward_plan()'s do.
 constexpr BackwardPlan make_simple_backward_plan(const Params& params) {
   BackwardPlan plan;
   plan_backward_tiles(params, plan);
@@ -87,14 +86,14 @@ constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients&
     const int sharing = blocks_sharing_keys(kBackwardShapes[plan.head_shape].size);
     plan.blocks =
         sharing * smaller<int64_t>(plan.blocks, ceil_div(device.multiprocessors, sharing));
-    plan.workspace.counter = aligned(sizeof(uint32_t));
     plan.rounds_early = sharing == 1 && !params.hide && !grad.bias;
     if (plan.rounds_early) plan.order.section_planes = 1;  // as the planes are finished
   }
+  if (plan.kernel == Kernel::kSm90 || grad.deterministic)
+    plan.workspace.counter = aligned(sizeof(uint32_t));
   plan_mask_summary(params, plan);
   plan.turns = aligned((plan.order.items() * kTurnsPerTile + 1) * sizeof(int));
-  plan.query_sums =
-      plan.order.items() * plan.tile.rows * kBackwardShapes[plan.head_shape].size * sizeof(float);
+  plan.query_sums = params.out_rows() * kBackwardShapes[plan.head_shape].size * sizeof(float);
   return plan;
 }
 

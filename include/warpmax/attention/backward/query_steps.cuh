@@ -37,9 +37,9 @@ class QuerySteps {
   }
 
   // `step.work` already has the item's sequence. All is read before anything is written, since
-  // both are in shared memory. Returns step.slot.
-  WARPMAX_DEVICE uint32_t describe(const BackwardArgs& args, const KeyWork& item, QueryStep& step,
-                                   uint32_t more_flags = 0) const {
+  // both are in shared memory.
+  WARPMAX_DEVICE void describe(const BackwardArgs& args, const KeyWork& item, QueryStep& step,
+                               uint32_t more_flags = 0) const {
     const QueryPlace at = place(args, item);
     Work work = item.work;
     set_query_tile(args, at.head, at.tile, work);
@@ -52,7 +52,6 @@ class QuerySteps {
     step.tile = tile;
     step.slot = slot;
     if (args.takes_turns) step.turn = find_turn(args, item, at);
-    return slot;
   }
 
  private:

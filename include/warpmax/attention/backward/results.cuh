@@ -8,7 +8,8 @@
 
 namespace warpmax::attention {
 
-// A lane's share of the sums of 16 rows, from some column on.
+// A lane's share of the sums of 16 rows, from some column on, in the order that the lanes hold
+// them.
 class QuerySums {
  public:
   // `tile` has rows of `size`.
@@ -37,13 +38,15 @@ class QuerySums {
     }
   }
 
-  template <int kColumns>
+  // kInShared is for sm_90 on.
+  template <int kColumns, bool kInShared = false>
   WARPMAX_DEVICE Fragment<float, kColumns> read() const {
     Fragment<float, kColumns> values;
     WARPMAX_UNROLL
     for (int e = 0; e < values.kSize; e += 4) {
       if constexpr (ptx::kAddsVectors) {
-        const float4 four = __ldcg(reinterpret_cast<const float4*>(at(e)));
+        const auto* source = reinterpret_cast<const float4*>(at(e));
+        const float4 four = kInShared ? *source : __ldcg(source);
         memcpy(&values[e], &four, sizeof(four));
       } else {
         WARPMAX_UNROLL
@@ -63,6 +66,64 @@ class QuerySums {
   float* sums_;
 };
 
+// The same for the rows, fewer than 16, with which a sequence ends. They lie row by row, so that a
+// short sequence takes no more memory than its own rows.
+class LastQuerySums {
+ public:
+  // `tile` has `rows`.
+  WARPMAX_DEVICE LastQuerySums(float* tile, int size, int first_row, int column, int rows,
+                               int lane = fresh_lane_index())
+      : sums_(tile + ((first_row + lane_row(lane, 0)) * size + column + lane_column(lane))),
+        size_(size),
+        rows_(rows - first_row - lane_row(lane, 0)) {}
+
+  template <int kColumns>
+  WARPMAX_DEVICE void write(const Fragment<float, kColumns>& values) const {
+    for_each_pair<kColumns>([&](int e, float2* pair) { *pair = {values[e], values[e + 1]}; });
+  }
+
+  template <int kColumns>
+  WARPMAX_DEVICE void add(const Fragment<float, kColumns>& values) const {
+    for_each_pair<kColumns>(
+        [&](int e, float2* pair) { ptx::add_to(&pair->x, values[e], values[e + 1]); });
+  }
+
+  template <int kColumns>
+  WARPMAX_DEVICE Fragment<float, kColumns> read() const {
+    Fragment<float, kColumns> values{};
+    for_each_pair<kColumns>([&](int e, float2* pair) {
+      const float2 two = __ldcg(pair);
+      memcpy(&values[e], &two, sizeof(two));
+    });
+    return values;
+  }
+
+ private:
+  template <int kColumns, class Visit>
+  WARPMAX_DEVICE void for_each_pair(Visit visit) const {
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      if (lane_row(0, r) >= rows_) continue;
+      WARPMAX_UNROLL
+      for (int e = 2 * r; e < kColumns / 2; e += 4)
+        visit(e, reinterpret_cast<float2*>(sums_ + lane_row(0, r) * size_ + column_of(e)));
+    }
+  }
+
+  float* sums_;
+  int size_;
+  int rows_;
+};
+
+// Calls use(sums) with whichever of the two has a tile's 16 rows from `first_row` on.
+template <class Use>
+WARPMAX_DEVICE auto with_query_sums(const BackwardArgs& args, TileRows rows, int size,
+                                    int first_row, int column, Use use) {
+  float* tile = args.sums_of(rows, size);
+  if (first_row + kWarpRows <= rows.count) return use(QuerySums(tile, size, first_row, column));
+  return use(LastQuerySums(tile, size, first_row, column, rows.count));
+}
+
 // In deterministic mode, the warps that share some sums add to them in the order of their keys.
 class Turn {
  public:
@@ -73,7 +134,8 @@ class Turn {
   WARPMAX_DEVICE uint32_t slot() const { return slot_; }
   WARPMAX_DEVICE bool is_first() const { return after_ == 0; }
 
-  // `part` is the one of the tile's sums that the calling warp adds to.
+  // `part` is the one of the tile's sums that the calling warp adds to. The wait ends: it is for an
+  // item with a lower number, and running blocks take the numbers from a counter.
   WARPMAX_DEVICE void await(const BackwardArgs& args, int part) const {
     if (args.takes_turns && after_ != 0) ptx::await_value(args.turns_of(slot_) + part, after_);
   }

@@ -19,11 +19,8 @@ WARPMAX_DEVICE void check_offsets(const BackwardArgs& args) {
   if (threadIdx.x == 0) *args.offsets_fall = fall;
 }
 
-// All that the main kernel counts or adds in. The block has a slot, whether or not a tile is in it.
-WARPMAX_DEVICE void clear_sums(const BackwardArgs& args, int size) {
-  auto* sums = reinterpret_cast<float4*>(args.sums_of(blockIdx.x, size));
-  const int vectors = args.first_replaces_sums ? 0 : args.tile_queries.value() * size / 4;
-  for (int i = threadIdx.x; i < vectors; i += blockDim.x) sums[i] = {};
+// All that the main kernel counts in. The block has a slot, whether or not a tile is in it.
+WARPMAX_DEVICE void clear_counts(const BackwardArgs& args) {
   if (threadIdx.x < kTurnsPerTile) args.turns_of(blockIdx.x)[threadIdx.x] = 0;
   if (blockIdx.x != 0) return;
   if (threadIdx.x == 0 && args.counter != nullptr) *args.counter = 0;
@@ -31,6 +28,11 @@ WARPMAX_DEVICE void clear_sums(const BackwardArgs& args, int size) {
 }
 
 // `size`, here and below, is the main kernel's head size.
+WARPMAX_DEVICE void clear_sums(const BackwardArgs& args, TileRows rows, int size) {
+  auto* sums = reinterpret_cast<float4*>(args.sums_of(rows, size));
+  for (int i = threadIdx.x; i < rows.count * size / 4; i += blockDim.x) sums[i] = {};
+}
+
 template <class T>
 __global__ void __launch_bounds__(kMaxRowThreads)
     row_terms_kernel(const __grid_constant__ BackwardArgs args, const int size) {
@@ -39,9 +41,12 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   struct alignas(kAtOnce * sizeof(T)) Run {
     T feature[kAtOnce];
   };
-  if (args.turns != nullptr) clear_sums(args, size);
+  if (args.turns != nullptr) clear_counts(args);
   Work work;
   if (!find_work(args, blockIdx.x, work)) return;
+  const TileRows rows = args.rows_of(work);
+  if (args.query_sums != nullptr && !args.first_replaces_sums) clear_sums(args, rows, size);
+  if (static_cast<int>(threadIdx.x / kLanes * kWarpRows) >= rows.count) return;
   const int lane = lane_index();
 
   WARPMAX_UNROLL
@@ -62,8 +67,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     if (lane % 4 != 0) continue;
     const RowTerms<Acc> terms =
         row.exists ? make_row_terms(args, args.grad, token, dot) : RowTerms<Acc>{};
-    args.terms_of<Acc>(args.slot(work))[number] = terms;
-    args.short_terms_of<Acc>(args.slot(work))[number] = ShortTerms<Acc>::of(terms);
+    if (row.exists) args.terms_of<Acc>(work)[number] = terms;
+    // TMA loads these in pairs.
+    if (number / 2 * 2 < rows.count)
+      args.short_terms_of<Acc>(work)[number] = ShortTerms<Acc>::of(terms);
   }
 }
 
@@ -76,13 +83,16 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   if (!find_work(args, gridDim.x - 1 - blockIdx.x, work)) return;
   const uint32_t slot = args.slot(work);
   const int first_row = threadIdx.x / kLanes * kWarpRows;
+  const TileRows rows = args.rows_of(work);
+  if (first_row >= rows.count) return;
   if (args.rounds_early && first_row < args.turns_of(slot)[kRoundedRowsWord]) return;
   const bool sees_keys = !args.first_replaces_sums || *args.turns_of(slot) != 0;
   const float scale = args.sums_scale.as<float>();
   for (int column = 0; column < args.head_size; column += kColumns) {
-    const QuerySums sums(args.sums_of(slot, size), size, first_row, column);
-    store_fragment<T>(sees_keys ? sums.read<kColumns>() : Fragment<float, kColumns>{},
-                      {{scale, scale}}, args.head_size - column,
+    const auto values = with_query_sums(args, rows, size, first_row, column, [&](auto sums) {
+      return sees_keys ? sums.template read<kColumns>() : Fragment<float, kColumns>{};
+    });
+    store_fragment<T>(values, {{scale, scale}}, args.head_size - column,
                       query_rows<T>(args, args.grad.q, work, first_row, column));
   }
 }

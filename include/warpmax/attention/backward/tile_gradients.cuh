@@ -60,6 +60,15 @@ struct LaneTerms {
   // `rows` are those of the lane's warp.
   WARPMAX_DEVICE LaneTerms(const Terms* rows, int lane)
       : row{rows[lane_row(lane, 0)], rows[lane_row(lane, 1)]} {}
+
+  // From a tile's terms in global memory, which end with its sequence.
+  WARPMAX_DEVICE LaneTerms(const Terms* tile, const Work& work, int first_row, int lane) {
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int number = first_row + lane_row(lane, r);
+      if (work.first_query + number <= work.last_query) row[r] = tile[number];
+    }
+  }
 };
 
 struct Nothing {
@@ -76,11 +85,10 @@ class TileGradients {
 
  public:
   // Does all that needs no products, so that it can run while they are computed.
-  WARPMAX_DEVICE TileGradients(const BackwardArgs& args, const Work& work, const uint32_t& slot,
-                               int first_row, KeyTile tile)
+  WARPMAX_DEVICE TileGradients(const BackwardArgs& args, const Work& work, int first_row,
+                               KeyTile tile)
       : args_(args),
         work_(work),
-        slot_(slot),
         first_row_(first_row),
         key_(tile.key),
         rules_(args, work, first_row, tile) {}
@@ -169,7 +177,7 @@ class TileGradients {
 
  private:
   WARPMAX_DEVICE void find_log_probabilities(Scores& scores) const {
-    const LaneTerms terms(args_.terms_of<Acc>(slot_) + first_row_, fresh_lane_index());
+    const LaneTerms terms(args_.terms_of<Acc>(work_), work_, first_row_, fresh_lane_index());
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) {
       scores[e] = terms.row[row_of(e)].log_probability(
@@ -200,7 +208,6 @@ class TileGradients {
 
   const BackwardArgs& args_;
   const Work& work_;
-  const uint32_t& slot_;
   int first_row_;
   int key_;
   TileRules<T, kKeys, kOptions, kBiasKeys> rules_;

@@ -20,9 +20,9 @@ class BackwardTile {
 
   // The whole block calls these.
   WARPMAX_DEVICE Scores find(Wanted wanted, const BackwardArgs& args, const Work& work,
-                             uint32_t slot, KeyTile tile) {
-    const TileGradients<T, kKeys, kAnyOptions> rules(args, work, slot, first_row(), tile);
-    const LaneTerms terms(args.short_terms_of<Acc>(slot) + first_row(), lane_index());
+                             KeyTile tile) {
+    const TileGradients<T, kKeys, kAnyOptions> rules(args, work, first_row(), tile);
+    const LaneTerms terms(args.short_terms_of<Acc>(work), work, first_row(), lane_index());
     Scores scores = products.with_keys(args, work, tile.key);
     rules.find_scores(scores, own());
     rules.find_probabilities(scores, terms);
@@ -66,15 +66,14 @@ __global__ void __launch_bounds__(kThreads)
   Work work;
   if (!find_work(args, blockIdx.x, work)) return;
   const int column = blockIdx.y * kSimpleValueColumns;
-  Fragment<T, kSimpleValueColumns> sums{};
+  Fragment<double, kSimpleValueColumns> sums{};
   KeyTiles<kKeys, true> key_tiles(args, work);
   for (KeyTile tile; key_tiles.next(args, work, tile);) {
-    const auto grads =
-        shared.find(BackwardTile<T>::Wanted::kProductGradients, args, work, args.slot(work), tile);
+    const auto grads = shared.find(BackwardTile<T>::Wanted::kProductGradients, args, work, tile);
     shared.products.add_weighted(grads, Tokens::keys(args.k, args.head_size, work, tile.key),
                                  column, sums);
   }
-  const T scale = args.scale.as<T>();
+  const double scale = args.scale.as<double>();
   Tokens::queries(args.grad.q, args.head_size, work).store<T>(column, sums, {{scale, scale}});
 }
 
@@ -91,17 +90,17 @@ __global__ void __launch_bounds__(kThreads)
   KeyWork item;
   if (column >= features || !find_key_work(args, blockIdx.x, item)) return;
 
-  Fragment<T, kSimpleValueColumns> sums{};
+  Fragment<double, kSimpleValueColumns> sums{};
   QueryStep step{item.work};
   for (QuerySteps<kRows, kKeys, true> queries(args, item); queries.advance(args, item);) {
     queries.describe(args, item, step);
     const auto scores = shared.find(of_k ? Wanted::kProductGradients : Wanted::kWeights, args,
-                                    step.work, step.slot, step.tile);
+                                    step.work, step.tile);
     shared.products.add_weighted(
         shared.transposed(scores),
         Tokens::queries(of_k ? args.q : args.grad.out, features, step.work), column, sums);
   }
-  const T factor = of_k ? args.scale.as<T>() : args.dropout.keep_scale.as<T>();
+  const double factor = (of_k ? args.scale : args.dropout.keep_scale).as<double>();
   Tokens::keys(of_k ? args.grad.k : args.grad.v, features, item.work, item.key)
       .store<T>(column, sums, {{factor, factor}});
 }
@@ -146,7 +145,7 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = lane_index();
   const int first_row = threadIdx.x / kLanes * kWarpRows;
 
-  Fragment<Acc, kKeys> sums{};
+  Fragment<double, kKeys> long_sums{};
   Work work;
   int key = 0;
   for (uint32_t number = 0; number < adding.total(); ++number) {
@@ -158,12 +157,15 @@ __global__ void __launch_bounds__(kThreads)
     key = position[kKey] * kKeys;
     const KeyRange<int> seen = work.seen_by_any();
     if (!seen.overlaps(key, kKeys)) continue;
-    const auto grads = shared.find(BackwardTile<T>::Wanted::kScoreGradients, args, work,
-                                   args.slot(work), {key, flags});
+    const auto grads =
+        shared.find(BackwardTile<T>::Wanted::kScoreGradients, args, work, {key, flags});
     WARPMAX_UNROLL
-    for (int e = 0; e < sums.kSize; ++e)
-      sums[e] += work.row(args, first_row + lane_row(lane, row_of(e))).exists ? grads[e] : 0;
+    for (int e = 0; e < grads.kSize; ++e)
+      long_sums[e] += work.row(args, first_row + lane_row(lane, row_of(e))).exists ? grads[e] : 0;
   }
+  Fragment<Acc, kKeys> sums;
+  WARPMAX_UNROLL
+  for (int e = 0; e < sums.kSize; ++e) sums[e] = long_sums[e];
 
   if (args.grad.bias.strides.along[kQuery] != 0) {
     WARPMAX_UNROLL

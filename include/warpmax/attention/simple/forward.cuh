@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first_column = blockIdx.y * kSimpleValueColumns;
 
   OnlineSoftmax<T> softmax;
-  Fragment<T, kSimpleValueColumns> out{};
+  Fragment<double, kSimpleValueColumns> out{};
   KeyTiles<kKeys, true> key_tiles(args, work);
   for (KeyTile tile; key_tiles.next(args, work, tile);) {
     Fragment<T, kKeys> scores = products.with_keys(args, work, tile.key);
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
 
   // Each block along y writes the same `lse`.
   const auto final = finish_rows(args, work, first_row, softmax);
-  Tokens::queries(args.out, args.value_size, work).store(first_column, out, final);
+  Tokens::queries(args.out, args.value_size, work).store<T>(first_column, out, final);
 }
 
 }  // namespace warpmax::attention::simple

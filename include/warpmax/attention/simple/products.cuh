@@ -31,16 +31,16 @@ struct Tokens {
   }
 
   // The block writes a tile of them, from `first_column` on.
-  template <class T>
-  WARPMAX_DEVICE void store(int first_column, const Fragment<T, kSimpleValueColumns>& values,
-                            const RowFactors<T>& final) const {
+  template <class T, class Factor = double>
+  WARPMAX_DEVICE void store(int first_column, const Fragment<double, kSimpleValueColumns>& values,
+                            const RowFactors<Factor>& final) const {
     WARPMAX_UNROLL
     for (int e = 0; e < values.kSize; ++e) {
       const int token = threadIdx.x / kLanes * kWarpRows + lane_row(lane_index(), row_of(e));
       const int column = first_column + lane_column(lane_index()) + column_of(e);
       if (token >= count || column >= features) continue;
       reinterpret_cast<T*>(first + token * stride)[column] =
-          weighted(final.factor[row_of(e)], values[e]);
+          weighted<double>(final.factor[row_of(e)], values[e]);
     }
   }
 };
@@ -90,13 +90,13 @@ class Products {
                Tokens::keys(args.k, args.head_size, work, key));
   }
 
-  // sums += weights * the tokens' features from `column` on.
+  // sums += weights * the tokens' features from `column` on. The sums are in fp64: beside one
+  // large term, fp32 would lose the small ones of a long row.
   WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const Tokens& tokens,
-                                   int column, Fragment<Acc, kSimpleValueColumns>& sums) {
+                                   int column, Fragment<double, kSimpleValueColumns>& sums) {
     ptx::sync_threads();  // the last tiles have been read
     fill<kKeys, kSimpleValueColumns>(v_, tokens, column);
     ptx::sync_threads();  // this is written
-    // Summed apart from the other tiles, which keeps the rounding error small.
     Fragment<Acc, kSimpleValueColumns> out{};
     WARPMAX_NO_UNROLL
     for (int holder = 0; holder < 4; ++holder) {

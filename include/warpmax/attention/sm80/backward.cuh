@@ -27,6 +27,17 @@ struct BackwardTiles {
   Scores score_grads;
   KeyWork item;
   QueryStep steps[2];
+  uint32_t claimed;
+
+  // CUDA promises no order in which blocks start. So where they wait for each other, they take
+  // their numbers from a counter, and any lower number is with a block that is running.
+  WARPMAX_DEVICE uint32_t claim_item(const BackwardArgs& args) {
+    if (args.counter == nullptr) return blockIdx.x;
+    testing::delay();
+    if (threadIdx.x == 0) claimed = atomicAdd(args.counter, 1);
+    ptx::sync_threads();  // it is written
+    return claimed;
+  }
 
   WARPMAX_DEVICE void load_keys(const BackwardArgs& args) {
     const RowIndex<int> first = item.work.key_token(item.key);
@@ -73,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   Tiles& tiles = *reinterpret_cast<Tiles*>(memory);
 
   KeyWork found;
-  if (!find_key_work(args, blockIdx.x, found)) return;
+  if (!find_key_work(args, tiles.claim_item(args), found)) return;
   if (threadIdx.x == 0) {
     tiles.item = found;
     tiles.steps[0].work = tiles.steps[1].work = found.work;
@@ -107,11 +118,12 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     const QueryStep& step = tiles.steps[parity];
     const auto row = [&](int part) { return first_row + part * kWarpRows; };
     const auto rules = for_parts<kScoreParts>([&](int p) {
-      return TileGradients<T, kOwnKeys, kOptionsOf<Traits>>(args, step.work, step.slot, row(p),
+      return TileGradients<T, kOwnKeys, kOptionsOf<Traits>>(args, step.work, row(p),
                                                             {item.key + own_key, step.tile.flags});
     });
     const auto terms = for_parts<kScoreParts>([&](int p) {
-      return LaneTerms(args.short_terms_of<float>(step.slot) + row(p), fresh_lane_index());
+      return LaneTerms(args.short_terms_of<float>(step.work), step.work, row(p),
+                       fresh_lane_index());
     });
     Fragment<float, kOwnKeys> scores[kScoreParts] = {};
     Fragment<float, kOwnKeys> grads[kScoreParts] = {};
@@ -145,10 +157,12 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     multiply_scores<false>(tiles.score_grads, first_token, tiles.k, own_column, grad_q);
     const Turn turn(step, kTokens);
     turn.await(args, warp);
-    float* sums = args.sums_of(step.slot, Traits::kHeadSize);
+    const TileRows rows = args.rows_of(step.work);
     WARPMAX_UNROLL
-    for (int p = 0; p < kParts; ++p)
-      QuerySums(sums, Traits::kHeadSize, first_token + p * kWarpRows, own_column).add(grad_q[p]);
+    for (int p = 0; p < kParts; ++p) {
+      with_query_sums(args, rows, Traits::kHeadSize, first_token + p * kWarpRows, own_column,
+                      [&](auto sums) { sums.add(grad_q[p]); });
+    }
     turn.pass(args, warp);
   }
   WARPMAX_UNROLL

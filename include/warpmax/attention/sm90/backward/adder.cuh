@@ -43,6 +43,21 @@ class AdditionCounts {
   int waiting_ = 0;
 };
 
+// A sequence's last rows have another layout in global memory, so the lanes send them.
+template <int kSize>
+WARPMAX_DEVICE void send_last_rows(float* target, float* source, int rows, bool adds) {
+  constexpr int kColumns = 16;
+  const int first_row = rows / kWarpRows * kWarpRows;
+  __syncwarp();  // the other lanes come after the one that waited for the first sums
+  WARPMAX_NO_UNROLL
+  for (int column = 0; column < kSize; column += kColumns) {
+    const auto values = QuerySums(source, kSize, first_row, column).read<kColumns, true>();
+    const LastQuerySums sums(target, kSize, first_row, column, rows);
+    adds ? sums.add(values) : sums.write(values);
+  }
+  __syncwarp();  // and before the one that tells others
+}
+
 template <class Traits>
 WARPMAX_DEVICE void run_adder(const BackwardArgs& args, Pipeline<Traits>& shared, int adder) {
   using Shared = Pipeline<Traits>;
@@ -51,19 +66,26 @@ WARPMAX_DEVICE void run_adder(const BackwardArgs& args, Pipeline<Traits>& shared
   for (uint32_t step = adder; (shared.await_step(step) & kEndsStream) == 0;
        step += Shared::kAdders) {
     const Turn turn(shared.queries(step), Traits::kKeys);
+    const TileRows rows = args.rows_of(shared.queries(step).work);
     shared.finished.arrive(step);
     counts.publish_if_due();
 
     turn.await(args, 0);
-    shared.sums_written.await_stores(step);
-    if (ptx::elected()) {
-      int* state = args.turns_of(turn.slot());
-      const bool adds = ordered ? !turn.is_first() : await_first_sums(state);
+    shared.adders.sums_written.await_stores(step);
+    int* state = args.turns_of(turn.slot());
+    const bool adds = ordered ? !turn.is_first()
+                              : __any_sync(kAllLanes, ptx::elected() && await_first_sums(state));
+    float* target = args.sums_of(rows, Shared::kSize);
+    if (rows.count >= kWarpRows && ptx::elected()) {
       ptx::order_copies();
-      ptx::send_floats(args.sums_of(turn.slot(), Traits::kHeadSize), shared.sums(step),
-                       Shared::kSumBytes, adds);
+      ptx::send_floats(target, shared.sums(step),
+                       rows.count / kWarpRows * kWarpRows * Shared::kSize * sizeof(float), adds);
+    }
+    if (rows.count % kWarpRows != 0)
+      send_last_rows<Shared::kSize>(target, shared.sums(step), rows.count, adds);
+    if (ptx::elected()) {
       ptx::await_sources_read();
-      shared.sums_read.of(step).arrive();
+      shared.adders.sums_read.of(step).arrive();
       if (ordered || !adds) ptx::await_targets_written();
       if (!ordered && !adds) ptx::publish_value(state, kReplaced);
     }

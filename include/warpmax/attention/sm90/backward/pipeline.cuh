@@ -14,7 +14,7 @@
 // That halves the additions to its sums, whose rate in L2 would be the limit.
 #pragma once
 
-#include "warpmax/attention/backward/query_steps.cuh"
+#include "warpmax/attention/backward/results.cuh"
 #include "warpmax/attention/sm80/shared_tile.cuh"
 #include "warpmax/attention/sm90/panels.cuh"
 #include "warpmax/ptx/barrier.cuh"
@@ -79,6 +79,24 @@ class StepEvent {
 
  private:
   ptx::SharedBarrier barriers_[kSlots];
+};
+
+struct AdderState {
+  StepEvent sums_written;
+  StepEvent sums_read;
+};
+
+struct PartnerState {
+  alignas(16) uint32_t claims[2][4];  // the numbers of the last items
+  StepEvent claimed;                  // by claim, not by step
+  StepEvent wrote;                    // its gradients of the scores
+  StepEvent read;                     // this block's
+
+  // Each scorer warp's, for a step whose QueryStep it has given up.
+  struct {
+    Turn turn;
+    TileRows rows;
+  } sums_targets[4];
 };
 
 template <class Traits>
@@ -157,8 +175,7 @@ struct Pipeline {
   float scorer_sums[kScorers][larger<int>(kSumBytes / sizeof(float), 4)];
   ShortTerms<float> step_terms[kSlots][kRows];
   QueryStep steps[kSlots];
-  KeyWork item;                       // the producer's
-  alignas(16) uint32_t claims[2][4];  // the numbers of the last items
+  KeyWork item;  // the producer's
 
   ptx::SharedBarrier last_item_loaded;
   // By item, and not by slot of keys: a scorer skips items, and a parity says nothing to one who
@@ -169,12 +186,12 @@ struct Pipeline {
   StepEvent weights_written;
   StepEvent score_grads_written;
   StepEvent finished;  // with the stage and the summers' products; at an item's end, with the keys
-  StepEvent sums_written;
-  StepEvent sums_read;
   StepEvent bias_added;
-  StepEvent partner_claimed;  // by claim, not by step
-  StepEvent partner_wrote;    // its gradients of the scores
-  StepEvent partner_read;     // this block's
+  // A block has adders or a partner, and shared memory has no room for both's.
+  union {
+    AdderState adders;
+    PartnerState partner;
+  };
 
   // Which of the partners this block is.
   static WARPMAX_DEVICE int part() { return kHasPartner ? __clusterRelativeBlockRank() : 0; }
@@ -187,12 +204,15 @@ struct Pipeline {
     weights_written.init(4);
     score_grads_written.init(4);
     finished.init(4 + 4 * kSummers + (kAdders > 0 ? 1 : 0) + (has_bias_adder ? 1 : 0));
-    sums_written.init(4);
-    sums_read.init(1);
     bias_added.init(1);
-    partner_claimed.init(1);
-    partner_wrote.init(4);
-    partner_read.init(4);
+    if constexpr (kHasPartner) {
+      partner.claimed.init(1);
+      partner.wrote.init(4);
+      partner.read.init(4);
+    } else {
+      adders.sums_written.init(4);
+      adders.sums_read.init(1);
+    }
     ptx::publish_shared();
   }
 

@@ -62,7 +62,7 @@ class Producer {
     if constexpr (!Shared::kHasPartner) {
       return uniform(number);
     } else {
-      uint32_t* claim = shared_.claims[claims_ % 2];
+      uint32_t* claim = shared_.partner.claims[claims_ % 2];
       if (claims) claim[0] = number;
       meet_partner();
       uint32_t words[4];
@@ -72,8 +72,8 @@ class Producer {
   }
 
   WARPMAX_DEVICE void meet_partner() {
-    shared_.partner_claimed.arrive_in_partner(claims_);
-    shared_.partner_claimed.await_partner(claims_++);
+    shared_.partner.claimed.arrive_in_partner(claims_);
+    shared_.partner.claimed.await_partner(claims_++);
   }
 
   // Of keys that no query sees.
@@ -122,20 +122,28 @@ class Producer {
     typename Shared::Stage& stage = shared_.stage(flags_);
     QueryStep& step = shared_.queries(step_);
     ptx::SharedBarrier& loaded = shared_.loaded.of(step_);
-    const auto [head, tile] = queries.place(args_, item());
-    const auto at =
-        TokenAddress::of(args_, item().work.batch, head, item().work.queries, tile * kRows);
-    const uint32_t slot = queries.describe(args_, item(), step, flags_);
+    queries.describe(args_, item(), step, flags_);
     if (Shared::kHasPartner) step.tile.key = first_key();
     constexpr int kTermBytes = sizeof(shared_.step_terms[0]);
     loaded.arrive_expecting(sizeof(stage) + kTermBytes +
                             Shared::kBiasPanels * maps_.bias_rows * kRowBytes);
+    const Work& work = step.work;
+    const auto at = TokenAddress::of(args_, work.batch, work.head, work.queries, work.first_query);
     load_panels<Shared::kPanels, kRows>(args_, loaded, stage.q, maps_.q, at);
     load_panels<Shared::kPanels, kRows>(args_, loaded, stage.grad_out, maps_.grad_out, at);
-    loaded.load_bytes(shared_.terms(step_), args_.short_terms_of<float>(slot), kTermBytes);
+    load_terms(work, loaded);
     if (!has_bias()) return;
     load_panels<Shared::kBiasPanels, kRows>(args_, loaded, stage.bias(), maps_.bias,
-                                            TokenAddress::of_bias(args_, step.work), step.tile.key);
+                                            TokenAddress::of_bias(args_, work), step.tile.key);
+  }
+
+  WARPMAX_DEVICE void load_terms(const Work& work, ptx::SharedBarrier& loaded) {
+    alignas(16) static const ShortTerms<float> kRowsPastTheEnd[kRows]{};
+    const int rows = (work.last_query - work.first_query) / 2 * 2 + 2;
+    ShortTerms<float>* target = shared_.terms(step_);
+    loaded.load_bytes(target, args_.short_terms_of<float>(work), rows * sizeof(*target));
+    if (rows < kRows)
+      loaded.load_bytes(target + rows, kRowsPastTheEnd, (kRows - rows) * sizeof(*target));
   }
 
   WARPMAX_DEVICE TokenAddress key_address(int part = Shared::part()) const {

@@ -22,14 +22,16 @@ class QueryGradient {
   // Once this warp has written a step's gradients of the scores.
   WARPMAX_DEVICE void offer(uint32_t step) {
     if constexpr (Shared::kHasPartner) {
-      shared_.partner_wrote.arrive_in_partner(step);
-      turn_ = Turn(shared_.queries(step), Traits::kKeys);
+      const QueryStep& queries = shared_.queries(step);
+      shared_.partner.sums_targets[warp_] = {Turn(queries, Traits::kKeys),
+                                             args_.rows_of(queries.work)};
+      shared_.partner.wrote.arrive_in_partner(step);
     }
   }
 
   // Before they are overwritten, or the block ends.
   WARPMAX_DEVICE void await_taken(uint32_t step) const {
-    if constexpr (Shared::kHasPartner) shared_.partner_read.await(step);
+    if constexpr (Shared::kHasPartner) shared_.partner.read.await(step);
   }
 
   // Starts sums = those gradients * the keys. It does so even if they are not `wanted`: the tensor
@@ -73,10 +75,11 @@ class QueryGradient {
       stage_sums(shared_, step, first_row(), lane, sums);
     } else {
       const int part = Shared::part() * 4 + warp_;
-      float* tile = args_.sums_of(turn_.slot(), Shared::kSize);
-      turn_.await(args_, part);
-      QuerySums(tile, Shared::kSize, first_row(), Shared::part() * Shared::kSumColumns).add(sums);
-      turn_.pass(args_, part);
+      const auto [turn, rows] = shared_.partner.sums_targets[warp_];
+      turn.await(args_, part);
+      with_query_sums(args_, rows, Shared::kSize, first_row(), Shared::part() * Shared::kSumColumns,
+                      [&](auto target) { target.add(sums); });
+      turn.pass(args_, part);
     }
   }
 
@@ -87,7 +90,7 @@ class QueryGradient {
   WARPMAX_DEVICE void read_partner(uint32_t step, Pairs& pairs) const {
     const int lane = fresh_lane_index();
     uint32_t runs[kKeys / 16][4];
-    shared_.partner_wrote.await_partner(step);
+    shared_.partner.wrote.await_partner(step);
     WARPMAX_UNROLL
     for (int i = 0; i < kKeys / 16; ++i) {
       const int row = first_row() + lane_row(lane, i % 2);
@@ -100,13 +103,12 @@ class QueryGradient {
       WARPMAX_UNROLL
       for (int p = 0; p < 4; ++p) pairs[i / 2 * 8 + 2 * p + i % 2] = runs[i][p];
     }
-    shared_.partner_read.arrive_in_partner(step);
+    shared_.partner.read.arrive_in_partner(step);
   }
 
   const BackwardArgs& args_;
   Shared& shared_;
   int warp_;
-  Turn turn_;  // if there are no adders
 };
 
 }  // namespace warpmax::attention::sm90::backward

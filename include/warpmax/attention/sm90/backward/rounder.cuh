@@ -22,9 +22,9 @@ WARPMAX_DEVICE bool await_additions(Pipeline<Traits>& shared, const int* count, 
   return true;
 }
 
-// `rows` of the 16 exist, and the first goes to `target`.
+// The first of the 16 rows goes to `target`.
 template <class Traits>
-WARPMAX_DEVICE void round_rows(const BackwardArgs& args, float* sums, char* target, int rows) {
+WARPMAX_DEVICE void round_rows(const BackwardArgs& args, float* sums, char* target) {
   testing::note_loop<Traits>();
   using T = typename Traits::T;
   constexpr int kColumns = 32;  // as many as there are registers for
@@ -33,8 +33,7 @@ WARPMAX_DEVICE void round_rows(const BackwardArgs& args, float* sums, char* targ
   for (int column = 0; column < args.head_size; column += kColumns) {
     const auto values = QuerySums(sums, Traits::kHeadSize, 0, column).read<kColumns>();
     store_fragment<T>(values, {{scale, scale}}, args.head_size - column, [&](int row) {
-      char* start = target + row * args.grad.q.strides.along[kQuery];
-      return row < rows ? reinterpret_cast<T*>(start) + column : nullptr;
+      return reinterpret_cast<T*>(target + row * args.grad.q.strides.along[kQuery]) + column;
     });
   }
 }
@@ -45,15 +44,15 @@ WARPMAX_DEVICE void run_rounder(const BackwardArgs& args, Pipeline<Traits>& shar
     Work work;
     if (!find_work(args, item, work) || work.key_tiles.begin == work.key_tiles.end) continue;
     const uint32_t slot = args.slot(work);
-    const int rows = work.last_query + 1 - work.first_query;
+    const TileRows rows = args.rows_of(work);
     char* target = args.grad.q.row(work.token({work.batch, work.head, work.first_query}));
     const int additions = work.key_tiles.end - work.key_tiles.begin;
     if (!await_additions(shared, args.turns_of(slot) + kAdditionsWord, additions)) return;
     WARPMAX_NO_UNROLL
-    for (int row = 0; row < rows; row += kWarpRows) {
+    for (int row = 0; row + kWarpRows <= rows.count; row += kWarpRows) {
       if (must_stop(shared)) return;
-      round_rows<Traits>(args, args.sums_of(slot, Traits::kHeadSize) + row * Traits::kHeadSize,
-                         target + row * args.grad.q.strides.along[kQuery], rows - row);
+      round_rows<Traits>(args, args.sums_of(rows, Traits::kHeadSize) + row * Traits::kHeadSize,
+                         target + row * args.grad.q.strides.along[kQuery]);
       if (ptx::elected()) args.turns_of(slot)[kRoundedRowsWord] = row + kWarpRows;
     }
   }

@@ -34,8 +34,8 @@ class StepTiles {
   template <Options kOptions, int kBiasKeys>
   WARPMAX_DEVICE auto rules(const BackwardArgs& args) const {
     const QueryStep& queries = shared_.queries(step_);
-    return TileGradients<T, kKeys, kOptions, kBiasKeys>(args, queries.work, queries.slot,
-                                                        first_row_, {queries.tile.key, flags_});
+    return TileGradients<T, kKeys, kOptions, kBiasKeys>(args, queries.work, first_row_,
+                                                        {queries.tile.key, flags_});
   }
 
   template <Options kOptions, int kBiasKeys>
@@ -97,9 +97,9 @@ class StepTiles {
 template <class Traits>
 WARPMAX_DEVICE void stage_sums(Pipeline<Traits>& shared, uint32_t step, int first_row, int lane,
                                const Fragment<float, Traits::kHeadSize>& sums) {
-  shared.sums_read.await(step - shared.kScorers);
+  shared.adders.sums_read.await(step - shared.kScorers);
   QuerySums(shared.sums(step), Traits::kHeadSize, first_row, 0, lane).write(sums);
-  shared.sums_written.arrive(step);
+  shared.adders.sums_written.arrive(step);
 }
 
 }  // namespace warpmax::attention::sm90::backward
