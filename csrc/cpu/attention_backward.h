@@ -66,11 +66,11 @@ class Backward {
       for (int row = 0; row < rows; ++row) find_score_gradients(row, keys);
 
       part_.set_transposed_product(weights_, grad_out_);
-      part_.add_to(&grad_v_[key * args_.value_size]);
+      part_.add_to<Acc>(&grad_v_[key * args_.value_size]);
       part_.set_transposed_product(grads_, tile_.q());
-      part_.add_to(&grad_k_[key * args_.head_size]);
+      part_.add_to<Acc>(&grad_k_[key * args_.head_size]);
       part_.set_product(grads_, tile_.k());
-      part_.add_to(grad_q_.data());
+      part_.add_to<Acc>(grad_q_.data());
     });
     for (int row = 0; row < rows; ++row)
       write(grad_.q.row<T>(token(row)), grad_q_, row, args_.head_size, args_.scale);
@@ -122,11 +122,9 @@ class Backward {
     });
   }
 
-  static void write(T* target, const std::vector<Acc>& sums, int64_t row, int features,
+  static void write(T* target, const std::vector<double>& sums, int64_t row, int features,
                     Real factor) {
-    for_each_vector<Acc>(features, [&](int64_t at, auto count) {
-      store(target + at, count, V::loadu(&sums[row * features + at], count) * V(factor.as<Acc>()));
-    });
+    write_sums(target, &sums[row * features], features, factor.as<double>());
   }
 
   const KernelArgs& args_;
@@ -140,9 +138,9 @@ class Backward {
   Matrix part_;
   std::vector<Acc> slopes_;
   std::vector<RowTerms<Acc>> terms_;
-  std::vector<Acc> grad_q_;
-  std::vector<Acc> grad_k_;
-  std::vector<Acc> grad_v_;
+  std::vector<double> grad_q_;
+  std::vector<double> grad_k_;
+  std::vector<double> grad_v_;
 };
 
 }  // namespace CPU_CAPABILITY

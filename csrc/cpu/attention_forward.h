@@ -1,8 +1,6 @@
 // One item of the forward pass on the CPU.
 #pragma once
 
-#include <utility>
-
 #include "attention_tile.h"
 #include "warpmax/attention/row_result.h"
 
@@ -19,23 +17,19 @@ class Forward {
       : args_(args),
         tile_(args),
         v_(kWorkingType<T>, most_keys(args) * args.value_size),
-        part_(kWorkingType<T>, most_rows(args) * args.value_size),
-        out_(kWorkingType<T>, most_rows(args) * args.value_size) {}
+        part_(kWorkingType<T>, most_rows(args) * args.value_size) {}
 
   void run(const Work& work) {
     tile_.start(work);
     totals_.assign(tile_.rows(), {});
-    out_.reshape(tile_.rows(), args_.value_size);
-    bool has_sums = false;  // a row without is written as zeros, whatever out_ holds
+    out_.assign(tile_.rows() * args_.value_size, 0);
 
     tile_.for_each_tile([&] {
       for (int row = 0; row < tile_.rows(); ++row) add_weights(row);
       tile_.drop(tile_.matrix());
       tile_.read(args_.v, args_.value_size, v_);
-      if (!std::exchange(has_sums, true)) return out_.set_product(tile_.matrix(), v_);
-      // Summed apart from the other tiles, which keeps the rounding error small.
       part_.set_product(tile_.matrix(), v_);
-      part_.add_to(out_.row<Acc>(0));
+      part_.add_to<Acc>(out_.data());
     });
 
     for (int row = 0; row < tile_.rows(); ++row) write_row(work, row);
@@ -43,9 +37,16 @@ class Forward {
   }
 
  private:
+  struct Total {
+    Acc max = initial_max<Acc>();
+    double sum = 0;
+
+    WeightSum<Acc> rounded() const { return {max, static_cast<Acc>(sum)}; }
+  };
+
   // Turns a row's products into weights, and rescales its sums so far if its maximum grew.
   void add_weights(int row) {
-    WeightSum<Acc>& total = totals_[row];
+    Total& total = totals_[row];
     const Acc max = tile_.apply_rules(row, total.max);
     const KeyRange<int> columns = tile_.visible(row);
     Acc* scores = tile_.row(row) + columns.begin;
@@ -57,9 +58,9 @@ class Forward {
       store(scores + at, count, weight);
     });
     if (max != total.max && total.sum != 0) {
-      const Acc factor = weight_of(total.max, max);
+      const double factor = weight_of<double>(total.max, max);
       total.sum *= factor;
-      Acc* out = out_.row<Acc>(row);
+      double* out = &out_[row * args_.value_size];
       for (int d = 0; d < args_.value_size; ++d) out[d] *= factor;
     }
     total = {max, total.sum + lane_sum(sums)};
@@ -67,13 +68,10 @@ class Forward {
 
   void write_row(const Work& work, int row) const {
     const RowIndex<int> token = work.token(tile_.index(row));
-    const RowResult<Acc> result = finish_row(args_, token.head, totals_[row]);
+    const RowResult<Acc> result = finish_row(args_, token.head, totals_[row].rounded());
     result.write_lse(args_, token);
-    const Acc* sums = out_.row<Acc>(row);
-    T* out = args_.out.row<T>(token);
-    for_each_vector<Acc>(args_.value_size, [&](int64_t at, auto count) {
-      store(out + at, count, weighted(V(result.factor), V::loadu(sums + at, count)));
-    });
+    write_sums(args_.out.row<T>(token), &out_[row * args_.value_size], args_.value_size,
+               result.factor);
   }
 
   void write_probs() {
@@ -94,7 +92,7 @@ class Forward {
   }
 
   void set_probabilities(int row) {
-    const WeightSum<Acc> total = totals_[row];
+    const WeightSum<Acc> total = totals_[row].rounded();
     const RowStats<V> stats{V(total.max),
                             V(finish_row(args_, tile_.index(row).head, total).factor)};
     tile_.apply_rules(row, total.max);
@@ -109,8 +107,8 @@ class Forward {
   ScoreTile<T> tile_;
   Matrix v_;
   Matrix part_;
-  Matrix out_;
-  std::vector<WeightSum<Acc>> totals_;
+  std::vector<double> out_;
+  std::vector<Total> totals_;
 };
 
 }  // namespace CPU_CAPABILITY

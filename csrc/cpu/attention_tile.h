@@ -28,6 +28,18 @@ void fill(Matrix& matrix, int rows, int columns, Source source_of_row) {
   }
 }
 
+// Writes sums * factor. A factor of 0 gives zeros, whatever the sums hold.
+template <class T>
+void write_sums(T* target, const double* sums, int features, double factor) {
+  using Acc = Accumulator<T>;
+  Acc scaled[kMaxHeadSize];
+  for (int d = 0; d < features; ++d)
+    scaled[d] = factor == 0 ? 0 : static_cast<Acc>(sums[d] * factor);
+  for_each_vector<Acc>(features, [&](int64_t at, auto count) {
+    store(target + at, count, Vectorized<Acc>::loadu(scaled + at, count));
+  });
+}
+
 inline int64_t most_rows(const KernelArgs& args) {
   return smaller<int64_t>(args.tile_queries.value(), args.size[kQuery]) * args.packed_heads.value();
 }

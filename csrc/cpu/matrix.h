@@ -19,8 +19,9 @@ class Matrix {
     return static_cast<T*>(data_) + index * columns_;
   }
 
+  // Sums over many tiles are in fp64, or small terms would vanish beside a large one.
   template <class T>
-  WARPMAX_INLINE void add_to(T* sums) const {
+  WARPMAX_INLINE void add_to(double* sums) const {
     const T* values = row<T>(0);
     const int64_t count = tensor_.numel();
     for (int64_t at = 0; at < count; ++at) sums[at] += values[at];

@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, which CPU_CAPABILITY names.
 #include "softmax_kernels.h"
 
+#include <c10/core/CPUAllocator.h>
+
 #include <optional>
 
 #include "softmax_row.h"
@@ -12,6 +14,22 @@ namespace {
 RowIndex<int64_t> next_row(const Params& params, RowIndex<int64_t> index, int64_t number) {
   return ++index.query < params.size[kQuery] ? index : params.row_index(number + 1);
 }
+
+// Room for a tile of a row, in whole vectors. A thread's stack may be too small for it.
+template <class Acc>
+class TileBuffer {
+  using V = Vectorized<Acc>;
+
+ public:
+  explicit TileBuffer(int64_t keys)
+      : memory_(c10::GetDefaultCPUAllocator()->allocate(
+            ceil_div(smaller(keys, kTileKeys), V::size()) * sizeof(V))) {}
+
+  Acc* at(int64_t offset) const { return static_cast<Acc*>(memory_.get()) + offset; }
+
+ private:
+  c10::DataPtr memory_;
+};
 
 // The forward pass of a row, in steps. `values` holds a tile's scores, then its weights.
 template <class X, class Y>
@@ -40,7 +58,7 @@ class ForwardRow {
         });
       });
       const Acc max = lane_max(maxima);
-      if (sum_ != 0) sum_ *= weight_of(max_, max);
+      if (sum_ != 0) sum_ *= weight_of<double>(max_, max);
       max_ = max;
       pending_ = length;
     });
@@ -48,14 +66,11 @@ class ForwardRow {
 
   void add_weights() {
     if (pending_ == 0) return;
-    V sums(0);
-    const V max(max_);
-    for (Acc *at = values_, *end = at + pending_; at < end; at += V::size()) {
-      const V weight = quick_normal_weight_of(V::loadu(at), max);
-      sums += weight;
-      weight.store(at);
-    }
-    sum_ += lane_sum(sums);
+    sum_ += sum_of_vectors<Acc>(pending_, [max = V(max_), values = values_](int64_t at) {
+      const V weight = quick_normal_weight_of(V::loadu(values + at), max);
+      weight.store(values + at);
+      return weight;
+    });
     pending_ = 0;
   }
 
@@ -100,14 +115,14 @@ void forward_rows(const Params& params, int64_t begin, int64_t end) {
   using Acc = Accumulator<X>;
   constexpr int64_t kShortRow = 256;
   constexpr int64_t kRowsTogether = 8;
-  alignas(Vectorized<Acc>) Acc values[kTileKeys];
+  const TileBuffer<Acc> values(larger(params.size[kKey], kRowsTogether * kShortRow));
   std::optional<ForwardRow<X, Y>> rows[kRowsTogether];
 
   RowIndex<int64_t> index = params.row_index(begin);
   for (int64_t number = begin; number < end;) {
     const int64_t count = params.size[kKey] <= kShortRow ? smaller(kRowsTogether, end - number) : 1;
     for (int64_t r = 0; r < count; ++r) {
-      rows[r].emplace(params, index, values + r * kShortRow).find_max();
+      rows[r].emplace(params, index, values.at(r * kShortRow)).find_max();
       index = next_row(params, index, number++);
     }
     for (int64_t r = 0; r < count; ++r) rows[r]->add_weights();
@@ -122,6 +137,8 @@ class GradientTerms {
   using V = Vectorized<Acc>;
 
  public:
+  explicit GradientTerms(int64_t keys) : probability_(keys), grad_(keys), cap_derivative_(keys) {}
+
   void compute(const Params& params, const Row<X>& row, RowIndex<int64_t> index, int64_t key,
                int64_t length) {
     const auto read = [&](const View& view, Acc* values) {
@@ -130,43 +147,41 @@ class GradientTerms {
         load<Acc, Y>(first + at * sizeof(Y), count).store(values + at);
       });
     };
-    read(params.grad_y, grad_);
-    if (!params.x) return read(params.y, probability_);
+    read(params.grad_y, grad_.at(0));
+    if (!params.x) return read(params.y, probability_.at(0));
 
     const auto stats = *params.stats.row<RowStats<Acc>>(index);
     for_each_vector<Acc>(length, [&](int64_t at, auto count) {
       const auto [score, derivative] = row.scores(key + at, count);
-      probability_of(score, {V(stats.max), V(stats.inverse_sum)}).store(probability_ + at);
-      derivative.store(cap_derivative_ + at);
+      probability_of(score, {V(stats.max), V(stats.inverse_sum)}).store(probability_.at(at));
+      derivative.store(cap_derivative_.at(at));
     });
     const Acc keep_scale = params.dropout.keep_scale.as<Acc>();
-    row.drop(key, length, grad_, [&](Acc grad, bool kept) { return kept ? grad * keep_scale : 0; });
+    row.drop(key, length, grad_.at(0),
+             [&](Acc grad, bool kept) { return kept ? grad * keep_scale : 0; });
   }
 
-  V probability(int64_t at) const { return V::loadu(probability_ + at); }
-  V grad(int64_t at) const { return V::loadu(grad_ + at); }
-  V cap_derivative(int64_t at) const { return V::loadu(cap_derivative_ + at); }
+  V probability(int64_t at) const { return V::loadu(probability_.at(at)); }
+  V grad(int64_t at) const { return V::loadu(grad_.at(at)); }
+  V cap_derivative(int64_t at) const { return V::loadu(cap_derivative_.at(at)); }
 
  private:
-  alignas(V) Acc probability_[kTileKeys];
-  alignas(V) Acc grad_[kTileKeys];
-  alignas(V) Acc cap_derivative_[kTileKeys];
+  TileBuffer<Acc> probability_;
+  TileBuffer<Acc> grad_;
+  TileBuffer<Acc> cap_derivative_;
 };
 
 template <class X, class Y>
-void backward_row(const Params& params, RowIndex<int64_t> index) {
+void backward_row(const Params& params, RowIndex<int64_t> index, GradientTerms<X, Y>& terms) {
   using Acc = Accumulator<X>;
   using V = Vectorized<Acc>;
   const Row<X> row(params, index);
-  GradientTerms<X, Y> terms;
 
   double total = 0;
   row.for_each_tile([&](int64_t key, int64_t length) {
     terms.compute(params, row, index, key, length);
-    V sums(0);
-    for_each_vector<Acc>(
-        length, [&](int64_t at, auto) { sums += weighted(terms.probability(at), terms.grad(at)); });
-    total += lane_sum(sums);
+    total += sum_of_vectors<Acc>(
+        length, [&](int64_t at) { return weighted(terms.probability(at), terms.grad(at)); });
   });
   const auto dot = static_cast<Acc>(total);
   if (params.row_dot) *params.row_dot.row<Acc>(index) = dot;
@@ -191,10 +206,9 @@ void backward_row(const Params& params, RowIndex<int64_t> index) {
 }
 
 template <class X, class Y>
-void run_bias_grad_task(const Params& params, BiasGradTask task) {
+void run_bias_grad_task(const Params& params, BiasGradTask task, GradientTerms<X, Y>& terms) {
   using Acc = Accumulator<X>;
   using V = Vectorized<Acc>;
-  GradientTerms<X, Y> terms;
   for (; !task.done(); task.advance()) {
     const Row<X> row(params, task.row());
     const V dot(*params.row_dot.row<Acc>(task.row()));
@@ -220,17 +234,19 @@ void forward(const Params& params, int64_t begin, int64_t end) {
 
 void backward(const Params& params, int64_t begin, int64_t end) {
   with_types(params, [&]<class X, class Y>() {
+    GradientTerms<X, Y> terms(params.size[kKey]);
     RowIndex<int64_t> index = params.row_index(begin);
     for (int64_t number = begin; number < end; index = next_row(params, index, number++)) {
-      backward_row<X, Y>(params, index);
+      backward_row(params, index, terms);
     }
   });
 }
 
 void bias_grad(const Params& params, const BiasGradParams& grad_bias, int64_t begin, int64_t end) {
   with_types(params, [&]<class X, class Y>() {
+    GradientTerms<X, Y> terms(params.size[kKey]);
     for (int64_t task = begin; task < end; ++task) {
-      run_bias_grad_task<X, Y>(params, BiasGradTask(params, grad_bias, task));
+      run_bias_grad_task(params, BiasGradTask(params, grad_bias, task), terms);
     }
   });
 }

@@ -115,6 +115,22 @@ WARPMAX_INLINE Acc lane_sum(Vectorized<Acc> vector) {
   return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return a + b; }, vector);
 }
 
+// The sum of term(offset) over the vectors of `length` elements. A lane adds up only a few before
+// they go on in fp64, or the small terms of a long row would vanish beside a large one.
+template <class Acc, class Term>
+WARPMAX_INLINE double sum_of_vectors(int64_t length, Term term) {
+  constexpr int64_t kLanes = Vectorized<Acc>::size();
+  constexpr int64_t kRun = 32 * kLanes;
+  double sum = 0;
+  for (int64_t first = 0; first < length; first += kRun) {
+    Vectorized<Acc> sums(0);
+    const int64_t end = smaller(first + kRun, length);
+    for (int64_t offset = first; offset < end; offset += kLanes) sums += term(offset);
+    sum += lane_sum(sums);
+  }
+  return sum;
+}
+
 template <class Acc>
 WARPMAX_INLINE Acc lane_max(Vectorized<Acc> vector) {
   return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return at::vec::clamp_min(a, b); },
