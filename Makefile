@@ -14,7 +14,7 @@ sanitizer := compute-sanitizer --error-exitcode 1
 step = @printf '\n==> %s\n' '$(1)'
 
 .PHONY: demo test test-install benchmark sanitize sanitize-host reliability lint format
-.PHONY: pytorch build cpp-tests c-example compile-sm80 clean
+.PHONY: pytorch build instrumented cpp-tests c-example compile-sm80 clean
 
 demo: build
 	$(call step,Training a small GPT)
@@ -47,7 +47,18 @@ sanitize-host: build needs-test
 	$(call step,AddressSanitizer and UBSan)
 	tests/reliability/sanitize_host.sh
 
-reliability: build needs-test
+# A copy of the package whose kernels pause at random, so that the ordinary build stays in place.
+instrumented: build
+	$(call step,Building warpmax with random delays)
+	mkdir -p build/instrumented/python
+	tar --create --directory python --exclude '_C.*' --exclude _build_info.py . | \
+	  tar --extract --directory build/instrumented/python
+	cmake -G Ninja -B build/instrumented/cmake -DWARPMAX_INSTRUMENTED=ON \
+	  -DPython_EXECUTABLE=$(abspath $(python)) \
+	  -DWARPMAX_PACKAGE_DIR=$(abspath build/instrumented/python/warpmax)
+	cmake --build build/instrumented/cmake --target _C -j $(jobs)
+
+reliability: instrumented needs-test
 	$(call step,Checking reliability on the GPU)
 	$(python) tests/reliability/run.py $(RELIABILITY_ARGS)
 

@@ -43,12 +43,12 @@ def launch(function, grad, **arguments):
         assert not tensor.cpu().sum().isnan()  # the copy makes initcheck look at every result
 
 
-def softmax_calls(device, dtype):
+def softmax_calls(device, dtype, launch=launch, numbers=numbers, rows=lambda keys: 5):
     def call(keys, *operands, **options):
-        x = numbers(5, keys, device=device, dtype=dtype)
-        grad = numbers(5, keys, device=device, dtype=options.get("dtype", dtype))
+        x = numbers(rows(keys), keys, device=device, dtype=dtype)
+        grad = numbers(*x.shape, device=device, dtype=options.get("dtype", dtype))
         if "hide" in operands:
-            options["hide"] = mask(5, keys, device=device)
+            options["hide"] = mask(keys, device=device).expand(x.shape).contiguous()
         if "bias" in operands:
             options["bias"] = numbers(keys, device=device, dtype=dtype)
         launch(warpmax.softmax, grad, x=x, **options)
@@ -66,7 +66,7 @@ def softmax_calls(device, dtype):
         call(keys, "hide", "bias", scale=-0.5)
         if dtype in HALF_TYPES:
             call(keys, "hide", "bias", dtype=torch.float32)
-        x = numbers(5 * keys + 1, device=device, dtype=dtype)[1:].view(5, keys)
+        x = numbers(rows(keys) * keys + 1, device=device, dtype=dtype)[1:].view(-1, keys)
         per_head = numbers(1, device=device, dtype=torch.float32)
         launch(warpmax.softmax, x, x=x)
         launch(warpmax.softmax, x, x=x, softcap=5.0, sink=per_head, alibi_slopes=per_head)
@@ -122,9 +122,9 @@ def ragged_calls(device, dtype, sizes, offsets_q, offsets_k, function=launch):
 
 
 def on_sm80(calls):
-    def run(device, dtype):
+    def run(*arguments):
         with mock.patch.dict(os.environ, WARPMAX_ATTENTION_KERNEL="sm80"):
-            calls(device, dtype)
+            calls(*arguments)
 
     return run
 

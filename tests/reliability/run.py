@@ -1,6 +1,8 @@
 """Runs the long checks on a GPU, with the warpmax that Python imports. It builds nothing.
 
 cases       seeded random cases against the reference, with guard bands
+soak        hundreds of repeats of large calls, over every kernel and loop
+delays      the soak on the instrumented build, which delays roles and loads at random
 sanitizers  compute-sanitizer's tools over every kernel
 stress      huge tensors, threads, graphs, corrupt offsets and running out of memory
 """
@@ -17,17 +19,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent
-PARTS = ["cases", "sanitizers", "stress"]
+PARTS = ["cases", "soak", "delays", "sanitizers", "stress"]
 TOOLS = ["memcheck", "initcheck", "synccheck"]
 HOPPER_GROUPS = ["crowded", "attention"]
 GROUPS = [*HOPPER_GROUPS, "attention-sm80", "wide", "softmax-fp16", "softmax-bf16", "corrupt"]
+SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "wide"))]
+SOAK_GROUPS += [f"softmax-{kind}" for kind in ("bf16", "fp16", "wide")]
+RACE_REPEATS = 10_000
 STRESS_TESTS = ["large_tensors", "every_kernel", "concurrency", "corrupt_offsets", "out_of_memory"]
 
 
-def run(title, command, limit, **environment):
+def run(title, command, limit, package=None, **environment):
     """Prints the output in one piece, as other commands run beside it. True if it passed."""
     started = time.monotonic()
-    path = os.pathsep.join([str(TESTS.parent / "support"), *sys.path])
+    path = os.pathsep.join(map(str, filter(None, [package, TESTS.parent / "support", *sys.path])))
     # Not a pipe, which a process that outlives the limit would keep open.
     with tempfile.TemporaryFile("w+") as log:
         # timeout ends the command's children too: a kernel that hangs must not keep the GPU.
@@ -60,6 +65,25 @@ def cases(options):
     test = f"{TESTS / 'test_random_cases.py'}::test_seeded_case"
     command = pytest_command(options.device, options.jobs, test)
     return run(f"seeds {options.seeds}", command, options.limit, WARPMAX_SEEDS=options.seeds)
+
+
+def soak(options, package=None):
+    def one(group):
+        repeats = RACE_REPEATS if group == "race" and not package else options.repeats
+        command = [sys.executable, TESTS / "soak.py", options.device, repeats, group]
+        return run(f"soak {group}{' with delays' * bool(package)}", command, options.limit, package)
+
+    # A process holds up to 8 GiB for its reference.
+    with ThreadPoolExecutor(options.jobs) as pool:
+        return all(list(pool.map(one, options.soak_groups)))
+
+
+def delays(options):
+    test = f"{TESTS / 'test_every_kernel.py'}::test_every_loop_runs"
+    with ThreadPoolExecutor(1) as pool:
+        command = pytest_command(options.device, 2, test)
+        loops = pool.submit(run, "every loop", command, options.limit, options.instrumented)
+        return soak(options, options.instrumented) & loops.result()
 
 
 def sanitize(tool, group, limit):
@@ -106,6 +130,14 @@ def parse_options():
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="all of them if none is named")
     parser.add_argument("--seeds", default="0:10000", help="FIRST:END, or one seed")
+    parser.add_argument("--repeats", type=int, default=200, help="of each call in the soak")
+    parser.add_argument("--soak-groups", nargs="+", default=SOAK_GROUPS, choices=SOAK_GROUPS)
+    parser.add_argument(
+        "--instrumented",
+        type=lambda path: Path(path).resolve(),
+        default=TESTS.parents[1] / "build" / "instrumented" / "python",
+        help="the folder that holds that build's package",
+    )
     parser.add_argument("--tools", nargs="+", default=TOOLS, choices=TOOLS)
     parser.add_argument("--groups", nargs="+", default=GROUPS, choices=GROUPS)
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16))
@@ -116,6 +148,8 @@ def parse_options():
     options.parts = options.parts or PARTS
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"got {', '.join(sorted(unknown))}; the parts are {', '.join(PARTS)}")
+    if "delays" in options.parts and not any(options.instrumented.glob("warpmax/_C.*")):
+        parser.error(f"delays needs a build in {options.instrumented}; run `make instrumented`")
     if "sanitizers" in options.parts and (
         options.device != "cuda" or not shutil.which("compute-sanitizer")
     ):
@@ -129,7 +163,13 @@ def main():
         probe = "import torch, warpmax; warpmax.softmax(torch.zeros(1, device='cuda'))"
         if not run("warpmax on the GPU", [sys.executable, "-c", probe], options.limit):
             sys.exit("These checks need a GPU and a CUDA build; --device cpu runs some without.")
-    parts = {"cases": cases, "sanitizers": sanitizers, "stress": stress}
+    parts = {
+        "cases": cases,
+        "soak": soak,
+        "delays": delays,
+        "sanitizers": sanitizers,
+        "stress": stress,
+    }
     failed = [name for name in options.parts if not parts[name](options)]
     if failed:
         sys.exit(f"FAILED: {', '.join(failed)}")

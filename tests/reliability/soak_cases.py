@@ -1,0 +1,159 @@
+"""The soak's calls: every kernel and loop, at sizes that give each block of a GPU many items.
+
+An item of attention is a tile of queries, or in the backward pass of keys, and its steps are the
+tiles of the other kind that it sees. Races hide where short items follow each other, so the
+layouts mix items of one, two, three and many steps.
+
+Each function takes `check(function, reference, grad, arguments, unordered)`.
+"""
+
+import functools
+
+import accuracy
+import attention_accuracy
+import every_kernel
+import torch
+from accuracy import HALF_TYPES
+from every_kernel import BACKWARD_SIZES, WIDE_TYPES, loop_options, on_sm80
+from random_cases import TUNED_SIZES
+
+import warpmax
+from warpmax import _reference
+
+SHORT = 184  # causal, its two key tiles have three steps and one
+LONG = 648
+
+
+def _blocks(device):
+    return torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 1
+
+
+def _randn(*shape, device, dtype):
+    return torch.randn(shape, device=device, dtype=dtype)
+
+
+def _plain_softmax(x, dropout_p=0.0, dtype=None, **options):
+    factor = accuracy.dropout_factor(x.shape, dropout_p, x.device)
+    return accuracy.plain_softmax(x, factor, **options)
+
+
+def softmax_calls(device, dtype, check):
+    def launch(function, grad, **arguments):
+        check(function, _plain_softmax, grad, arguments)
+
+    scores = _blocks(device) * 2**15
+    every_kernel.softmax_calls(device, dtype, launch, _randn, lambda keys: scores // keys + 1)
+
+
+def _plain_attention(q, k, v, dropout_p=0.0, deterministic=False, **options):
+    shape = (len(q), q.shape[2], q.shape[1], k.shape[1])
+    factor = attention_accuracy.dropout_factor(shape, dropout_p, q.device)
+    return _reference.attention(q, k, v, dropout_factor=factor, **options)[0]
+
+
+def _tokens(device, dtype, batch, queries, keys, heads, key_heads, sizes):
+    make = functools.partial(_randn, batch, device=device, dtype=dtype)
+    return make(queries, heads, sizes[1]), {
+        "q": make(queries, heads, sizes[0]),
+        "k": make(keys, key_heads, sizes[0]),
+        "v": make(keys, key_heads, sizes[1]),
+    }
+
+
+def _unordered(options):
+    return () if options.get("deterministic") else ("grad_q", "grad_bias")
+
+
+def _dense(check, tokens, options, function=warpmax.attention):
+    grad, qkv = tokens
+    check(function, _plain_attention, grad, qkv | options, _unordered(options))
+
+
+def _ragged(check, tokens, options):
+    """The sequences are cut to random lengths, many of them short, and packed end to end."""
+    grad, qkv = tokens
+    batch, longest = grad.shape[:2]
+    lengths = (torch.rand(batch, device=grad.device) ** 1.5 * (longest + 1)).long()
+    lengths[0] = longest
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    used = torch.arange(longest, device=grad.device) < lengths[:, None]
+
+    def ours(q, k, v, **options):
+        return warpmax.attention_varlen(q, k, v, offsets, offsets, longest, longest, **options)
+
+    def plain(q, k, v, **options):
+        padded = (t.new_zeros(*used.shape, *t.shape[1:]).index_put((used,), t) for t in (q, k, v))
+        return _plain_attention(*padded, hide=~used[:, None, None, :], **options)[used]
+
+    packed = {name: tensor[used] for name, tensor in qkv.items()}
+    check(ours, plain, grad[used], packed | options, _unordered(options))
+
+
+def _mixed(check, device, dtype, sizes, options, planes, group=1):
+    """A ragged batch if the options allow one, and else a mask that hides random tiles."""
+    if not {"hide", "bias"} & options.keys():
+        batch = max(planes // 2, 2)
+        return _ragged(
+            check, _tokens(device, dtype, batch, LONG, LONG, 4, 4 // group, sizes), options
+        )
+    batch = max(planes // 4, 1)
+    shown = torch.rand(batch, 1, 1, 1, device=device)
+    hide = torch.rand(batch, 1, LONG // 64 + 1, LONG // 128 + 1, device=device) > shown
+    hide = hide.repeat_interleave(64, 2).repeat_interleave(128, 3)[..., :LONG, :LONG]
+    hide = hide | options["hide"] if "hide" in options else hide
+    tokens = _tokens(device, dtype, batch, LONG, LONG, 4, 4 // group, sizes)
+    return _dense(check, tokens, options | {"hide": hide})
+
+
+def attention_calls(device, dtype, check, all_loops=True):
+    """`all_loops` is for Hopper's kernels. The others have a plain loop and a general one."""
+    tuned = dtype in HALF_TYPES
+    planes = _blocks(device) if tuned else _blocks(device) // 4
+
+    def options_for(tokens):
+        every = loop_options(device, dtype, tokens, tokens, 4)
+        return every if all_loops else [every[1], every[-1]]
+
+    for sizes in TUNED_SIZES if tuned else [(80, 72)]:
+        for options in options_for(LONG):
+            _mixed(check, device, dtype, sizes, options, planes)
+            if sizes[0] in BACKWARD_SIZES or not tuned:
+                _mixed(check, device, dtype, sizes, options | {"deterministic": True}, planes)
+        if sizes[0] in BACKWARD_SIZES and dtype == torch.bfloat16:
+            tokens = _tokens(device, dtype, planes, SHORT, SHORT, 4, 4, sizes)
+            for options in options_for(SHORT):
+                _dense(check, tokens, options | {"causal": True})
+            _mixed(check, device, dtype, sizes, {"causal": True}, 2 * planes, group=2)
+
+    decoding = _tokens(device, dtype, max(planes // 16, 1), 2, 2504, 8, 2, (128, 128))
+    _dense(check, decoding, {})  # packed heads and split keys
+    odd_sizes = _tokens(device, dtype, max(planes, 1), 70, 75, 2, 2, (13, 50))
+    _dense(check, odd_sizes, {}, lambda **given: warpmax.attention(**given, return_probs=True)[0])
+
+
+def race_calls(device, dtype, check):
+    """Where version 0.1.0's backward pass had a race: a bias, and key tiles of one step."""
+    for batch, queries, keys, heads, size, causal in (
+        (32, 32, 512, 12, 64, False),
+        (128, 192, 192, 12, 64, True),
+        (256, 64, 64, 6, 32, False),
+    ):
+        batch = batch if device == "cuda" else 1
+        tokens = _tokens(device, dtype, batch, queries, keys, heads, heads, (size, size))
+        bias = _randn(1, heads, queries, keys, device=device, dtype=dtype)
+        _dense(check, tokens, {"bias": bias, "causal": causal})
+
+
+_few_loops = functools.partial(attention_calls, all_loops=False)
+
+# Each is worth a process of its own.
+GROUPS = {
+    "race": [(race_calls, torch.bfloat16)],
+    "attention-bf16": [(attention_calls, torch.bfloat16)],
+    "attention-fp16": [(attention_calls, torch.float16)],
+    "attention-sm80": [(on_sm80(_few_loops), dtype) for dtype in HALF_TYPES],
+    "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
+    "softmax-bf16": [(softmax_calls, torch.bfloat16)],
+    "softmax-fp16": [(softmax_calls, torch.float16)],
+    "softmax-wide": [(softmax_calls, dtype) for dtype in WIDE_TYPES],
+}
