@@ -5,7 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from warpmax import _attention_autograd, _build_info, _ops
+from warpmax import _build_info
+from warpmax._ops.attention import ATTENTION
+from warpmax._ops.op import Op
 
 HAS_CUDA = torch.cuda.is_available() and _build_info.WITH_CUDA
 
@@ -70,21 +72,14 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def attention_calls(monkeypatch):
     """A list of the calls that reach attention's op, each with its arguments."""
-    calls, attention = [], _attention_autograd.attention
-    sequence_first = _ops.differentiable_sequence_first_attention
+    calls, call = [], Op.__call__
 
-    def record(packing, options, wants_probs):
-        named = {"packing": _ops.Packing(*packing), "options": _ops.Options(*options)}
-        calls.append(SimpleNamespace(**named, wants_probs=wants_probs))
+    def recording(op, arguments):
+        if op is ATTENTION:
+            # The tests ask for an option, and for the packing, under these two names.
+            given = SimpleNamespace(**op.defaults | arguments)
+            calls.append(SimpleNamespace(options=given, packing=given, **vars(given)))
+        return call(op, arguments)
 
-    def recording(q, k, v, packing, options, deterministic, wants_lse, wants_probs):
-        record(packing, options, wants_probs)
-        return attention(q, k, v, packing, options, deterministic, wants_lse, wants_probs)
-
-    def recording_sequence_first(*arguments):
-        record(_ops.DENSE, arguments[_attention_autograd.FIRST_OPTION : -3], False)
-        return sequence_first(*arguments)
-
-    monkeypatch.setattr(_attention_autograd, "attention", recording)
-    monkeypatch.setattr(_ops, "differentiable_sequence_first_attention", recording_sequence_first)
+    monkeypatch.setattr(Op, "__call__", recording)
     return calls

@@ -1,6 +1,8 @@
 Python_add_library(_C MODULE WITH_SOABI
-  attention_autograd.cpp attention_call.cpp attention_inputs.cpp attention_ops.cpp module.cpp
-  operands.cpp raw.cpp score_options.cpp softmax_call.cpp softmax_ops.cpp)
+  autograd_node.cpp back_end.cpp checks.cpp module.cpp op.cpp row_numbers.cpp score_options.cpp
+  attention/call.cpp attention/inputs.cpp attention/ops.cpp
+  softmax/call.cpp softmax/ops.cpp softmax/raw.cpp)
+target_include_directories(_C PRIVATE .)
 target_link_libraries(_C PRIVATE warpmax_cpu torch_python)
 if(WARPMAX_WITH_CUDA)
   target_link_libraries(_C PRIVATE warpmax_cuda c10_cuda)

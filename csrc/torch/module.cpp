@@ -1,22 +1,91 @@
 // warpmax._C. Importing it registers the ops.
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/csrc/utils/python_symnode.h>
 
-#include "attention_autograd.h"
-#include "raw.h"
-#include "softmax_ops.h"
+#include "op.h"
+#include "softmax/raw.h"
+
+namespace warpmax::ops {
+namespace {
+
+namespace py = pybind11;
+
+// torch.ops converts every argument by its schema, which costs more than a small kernel does.
+c10::IValue from_python(py::handle object) {
+  PyObject* pointer = object.ptr();
+  if (object.is_none()) return {};
+  if (THPVariable_CheckExact(pointer)) return THPVariable_Unpack(pointer);
+  if (PyFloat_Check(pointer) != 0) return object.cast<double>();
+  if (PyBool_Check(pointer) != 0) return object.cast<bool>();
+  if (PyLong_Check(pointer) != 0) return object.cast<int64_t>();
+  if (THPDtype_Check(pointer)) return reinterpret_cast<THPDtype*>(pointer)->scalar_type;
+  if (THPVariable_Check(pointer)) return THPVariable_Unpack(pointer);
+  if (PyTuple_Check(pointer) != 0) return object.cast<std::vector<c10::SymInt>>();
+  if (torch::is_symint(object)) return object.cast<c10::SymInt>();
+  return py::float_(py::reinterpret_borrow<py::object>(object)).cast<double>();
+}
+
+py::object to_python(const c10::IValue& value) {
+  if (value.isNone()) return py::none();
+  if (value.isTensor()) return py::cast(value.toTensor());
+  if (value.isDouble()) return py::cast(value.toDouble());
+  if (value.isBool()) return py::cast(value.toBool());
+  if (value.isList()) return py::tuple(py::cast(value.toSymIntVector()));
+  return py::cast(value.toSymInt());
+}
+
+Values from_dict(const py::dict& dict) {
+  Values values;
+  for (const auto& [name, value] : dict)
+    values.set(name.cast<std::string_view>(), from_python(value));
+  return values;
+}
+
+template <class Entries>
+py::dict to_dict(const Entries& entries) {
+  py::dict dict;
+  for (const auto& [name, value] : entries) dict[py::str(name)] = to_python(value);
+  return dict;
+}
+
+py::dict call(const Op& op, const py::dict& arguments) {
+  Values values = from_dict(arguments);
+  {
+    const py::gil_scoped_release release;
+    values = op(std::move(values));
+  }
+  return to_dict(values);
+}
+
+py::dict keep(const Derivative& rule, const py::dict& arguments, const py::dict& results) {
+  return to_dict(rule.keep(from_dict(arguments), from_dict(results)));
+}
+
+py::dict gradients(const Derivative& rule, const py::dict& kept, const py::dict& grads,
+                   const std::vector<std::string>& wanted) {
+  return to_dict(rule.gradients(from_dict(kept), from_dict(grads), {wanted.begin(), wanted.end()}));
+}
+
+std::vector<std::string_view> listed(const Names& names) { return {names.begin(), names.end()}; }
+
+}  // namespace
+}  // namespace warpmax::ops
 
 PYBIND11_MODULE(_C, module) {
-  using warpmax::ops::DifferentiableAttention;
-  using warpmax::ops::DirectCall;
-  using enum warpmax::ops::TokenLayout;
-  module.def("softmax",
-             torch::wrap_pybind_function_no_gil(DirectCall<warpmax::ops::softmax>::call));
-  module.def("attention",
-             torch::wrap_pybind_function_no_gil(DirectCall<warpmax::ops::attend>::call));
-  module.def("differentiable_attention",
-             torch::wrap_pybind_function_no_gil(DifferentiableAttention<kAsInOp>::call));
-  module.def("differentiable_sequence_first_attention",
-             torch::wrap_pybind_function_no_gil(DifferentiableAttention<kSequenceFirst>::call));
-  warpmax::ops::bind_raw(module);
+  using namespace warpmax::ops;
+  py::class_<Derivative>(module, "Derivative", py::module_local())
+      .def_property_readonly("results", [](const Derivative& rule) { return listed(rule.results); })
+      .def_readonly("flag", &Derivative::flag)
+      .def("keep", torch::wrap_pybind_function(keep))
+      .def("gradients", torch::wrap_pybind_function(gradients));
+  py::class_<Op>(module, "Op", py::module_local())
+      .def_static("named", &Op::named, py::return_value_policy::reference)
+      .def("call", torch::wrap_pybind_function(call))
+      .def_property_readonly("defaults", [](const Op& op) { return to_dict(op.defaults()); })
+      .def_property_readonly("results", [](const Op& op) { return listed(op.results()); })
+      .def_property_readonly("derivative", [](const Op& op) { return op.derivative(); });
+  bind_raw(module);
 }

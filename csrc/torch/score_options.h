@@ -1,23 +1,14 @@
-// The score options as the ops receive them, and the checks on them and on the ops' tensors.
-// Checks use symbolic sizes, so that tracing raises what running would.
+// The score options as the ops receive them. score_options.cpp declares each one, and all that is
+// here follows from those declarations.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
+#include <c10/util/FunctionRef.h>
 
-#include <optional>
+#include "values.h"
+#include "warpmax/core/band.h"
+#include "warpmax/core/score_params.h"
 
 namespace warpmax::ops {
-
-using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
-using WindowBound = std::optional<c10::SymInt>;
-
-inline Tensor given(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
-
-inline Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type) {
-  return at::empty_symint(shape, like.options().dtype(type));
-}
 
 // What the checks need to know of the scores, which attention never holds.
 struct ScoresLike {
@@ -28,43 +19,39 @@ struct ScoresLike {
   static ScoresLike of(const Tensor& x) { return {x.sym_sizes(), x.scalar_type(), x.device()}; }
 };
 
-// Absent tensors are undefined. Causal is a window whose right bound is 0.
-struct ScoreOptions {
-  Tensor hide;
-  Tensor bias;
-  Tensor alibi_slopes;
-  Tensor sink;
-  Tensor seed;
-  double scale = 1;
-  std::optional<double> softcap;
-  double dropout_p = 0;
-  WindowBound left;
-  WindowBound right;
-  bool top_left = false;
+// For schemas: the options of the first release, which lie among an op's own arguments, and those
+// that came later, which follow them.
+std::string first_options_schema();
+std::string later_options_schema();
 
-  // Whether the backward pass needs x and row statistics, because y does not say enough.
-  bool needs_stats() const { return softcap.has_value() || sink.defined() || dropout_p != 0; }
+// Raises unless the options among `arguments` suit the scores.
+void check_options(const Values& arguments, const ScoresLike& scores);
 
-  // Raises unless the options suit the scores.
-  void check(const ScoresLike& scores) const;
+// What softmax's backward pass can do with an option when it has only y.
+enum class FromY : uint8_t {
+  kTakesIt,
+  kIgnoresIt,  // y says all that it did
+  kFails,      // the backward pass needs x and row statistics
 };
 
-std::string name_of(at::ScalarType type);
+bool has_option_that(const Values& arguments, FromY kind);
 
-void check_device(const Tensor& tensor, const char* name, at::Device device);
+// The options among `arguments`: all, or those of one kind.
+Values options_of(const Values& arguments, std::optional<FromY> kind = std::nullopt);
 
-void check_floating(const Tensor& tensor, const char* name);
+// Sets the numbers, and calls bind(view, tensor, lacking) for each tensor. It lacks that many of
+// the scores' last dimensions. One of a few numbers is converted in `arguments` to the working
+// type.
+void set_options(ScoreParams& params, Values& arguments, at::ScalarType type,
+                 c10::function_ref<void(View&, const Tensor&, int)> bind);
 
-// x's own type, or fp32 for a half type.
-void check_result_type(at::ScalarType x_type, at::ScalarType y_type);
+// The gradient of an option of one number per head, from its terms. Their heads are that many
+// dimensions from the end, or they have one head.
+Tensor sum_per_head(const Tensor& terms, int64_t place);
 
-// Same shape, device and, if given, dtype.
-void check_like(const Tensor& tensor, const char* name, const Tensor& model, const char* model_name,
-                std::optional<at::ScalarType> dtype);
-
-void check_broadcasts(c10::SymIntArrayRef shape, const char* name, c10::SymIntArrayRef scores);
-
-// Raises if two elements may share an address.
-void check_writable(const Tensor& tensor, const char* name);
+// These are each op's own to apply.
+Window window_of(const Values& arguments);
+double dropout_p_of(const Values& arguments);
+const uint64_t* seed_of(const Values& arguments);  // null without dropout
 
 }  // namespace warpmax::ops

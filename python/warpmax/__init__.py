@@ -15,7 +15,7 @@ from ._softmax import (
     softmax_backward,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "attention",

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from . import __version__, _kernels, _self_check
-from ._rebuild import rebuild_advice
+from . import __version__
+from ._diagnostics import kernels, self_check
+from ._ops.rebuild import rebuild_advice
 
 
 def main() -> int:
@@ -44,17 +45,19 @@ def _report_gpu(index: int, architectures: list[str]) -> bool:
     if gpu < (8, 0):
         _row("  kernels", "none; they need compute capability 8.0")
         return True
-    code = _kernels.gpu_code(architectures, gpu)
+    code = kernels.gpu_code(architectures, gpu)
     if code is None:
         _row("  kernels", f"none; this build lacks {capability}. {rebuild_advice()}")
         return True
     _row("  kernels", code)
-    _row("  attention", _kernels.half_attention_kernel(architectures, gpu))
+    _row("  attention", kernels.half_attention_kernel(architectures, gpu))
     return _check(f"cuda:{index}")
 
 
 def _check(device: str) -> bool:
-    failures = list(_self_check.failures(device))
+    # Autograd's thread for a GPU aborts the process if it still frees tensors when Python exits.
+    with torch.autograd.set_multithreading_enabled(False):
+        failures = list(self_check.failures(device))
     _row("  self-check", "FAILED" if failures else "passed")
     for failure in failures:
         print(f"    {failure}")

@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _arguments, _attention_autograd, _ops
+from . import _arguments
 from ._arguments import Align, Window
+from ._ops.attention import ATTENTION
+from ._ops.options import Arguments, read_options
 
 
 def attention(
@@ -49,21 +51,25 @@ def attention(
         >>> warpmax.attention(q, k, v, causal=True).flatten()
         tensor([2., 3.])
     """
-    q, k, v, bias = _arguments.attention_inputs(q, k, v, bias)
-    options = _arguments.score_options(
+    return attend(
         q,
-        _scale(scale, q),
-        hide,
-        bias,
-        causal,
-        window,
-        align,
-        softcap,
-        alibi_slopes,
-        sink,
-        dropout_p,
+        k,
+        v,
+        {},
+        scale=scale,
+        hide=hide,
+        bias=bias,
+        causal=causal,
+        window=window,
+        align=align,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sink=sink,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        return_lse=return_lse,
+        return_probs=return_probs,
     )
-    return _attend(q, k, v, _ops.DENSE, options, deterministic, return_lse, return_probs)
 
 
 def attention_varlen(
@@ -114,66 +120,77 @@ def attention_varlen(
         >>> warpmax.attention_varlen(q, k, v, offsets, offsets, 2, 2).flatten()
         tensor([3., 3., 7.])
     """
-    q, k, v, _ = _arguments.attention_inputs(q, k, v, None)
-    _arguments.check_tensor(cu_seqlens_q, "cu_seqlens_q")
-    _arguments.check_tensor(cu_seqlens_k, "cu_seqlens_k")
-    _arguments.check_operands(
+    return attend(
         q,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
+        k,
+        v,
+        packing(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k),
+        scale=scale,
+        causal=causal,
+        window=window,
+        align=align,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sink=sink,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        return_lse=return_lse,
     )
-    packing = (
-        cu_seqlens_q,
-        cu_seqlens_k,
-        seqused_q,
-        seqused_k,
-        _arguments.integer(max_seqlen_q, "max_seqlen_q"),
-        _arguments.integer(max_seqlen_k, "max_seqlen_k"),
-    )
-    options = _arguments.score_options(
-        q,
-        _scale(scale, q),
-        None,
-        None,
-        causal,
-        window,
-        align,
-        softcap,
-        alibi_slopes,
-        sink,
-        dropout_p,
-    )
-    return _attend(q, k, v, packing, options, deterministic, return_lse, False)
 
 
-def _scale(scale: float | None, q: Tensor) -> float:
-    if scale is not None:
-        return scale
-    size = q.shape[-1] if q.dim() else 0
-    return size**-0.5 if size else 1.0  # the op refuses such a q
+def packing(
+    q: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> Arguments:
+    """The op's arguments that make a call ragged."""
+    arguments: Arguments = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    for name, used in (("seqused_q", seqused_q), ("seqused_k", seqused_k)):
+        if used is not None:
+            arguments[name] = used
+    for name, tensor in arguments.items():
+        _arguments.check_operand(tensor, name, q)
+    arguments["max_seqlen_q"] = _arguments.integer(max_seqlen_q, "max_seqlen_q")
+    arguments["max_seqlen_k"] = _arguments.integer(max_seqlen_k, "max_seqlen_k")
+    return arguments
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    packing: tuple[Any, ...],
-    options: tuple[Any, ...],
-    deterministic: bool,
-    return_lse: bool,
-    return_probs: bool,
+    op_arguments: Arguments,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_probs: bool = False,
+    **options: Any,
 ) -> Any:
-    _arguments.check_flag(deterministic, "deterministic")
-    _arguments.check_flag(return_lse, "return_lse")
-    _arguments.check_flag(return_probs, "return_probs")
-    call = _attention_autograd.attention
-    if type(q) is not Tensor and _arguments.is_dtensor(q):
-        from . import _dtensor
-
-        call = _dtensor.attention
-    out, lse, probs = call(q, k, v, packing, options, deterministic, return_lse, return_probs)
+    """Either function. `op_arguments` go to the op as they are."""
+    q, k, v, bias = _arguments.attention_inputs(q, k, v, bias)
+    if scale is None:
+        size = q.shape[-1] if q.dim() else 0
+        scale = size**-0.5 if size else 1.0  # the op refuses such a q
+    return_lse = _arguments.flag(return_lse, "return_lse")
+    return_probs = _arguments.flag(return_probs, "return_probs")
+    results = ATTENTION(
+        {
+            "q": q,
+            "k": k,
+            "v": v,
+            "deterministic": _arguments.flag(deterministic, "deterministic"),
+            "wants_lse": return_lse,
+            "wants_probs": return_probs,
+            **op_arguments,
+            **read_options(q, scale=scale, bias=bias, **options),
+        }
+    )
     if return_probs:
-        return (out, lse, probs) if return_lse else (out, probs)
-    return (out, lse) if return_lse else out
+        out, probs = results["out"], results["probs"]
+        return (out, results["lse"], probs) if return_lse else (out, probs)
+    return (results["out"], results["lse"]) if return_lse else results["out"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import Align, Window
+from ._window import key_offsets, outside
 
 
 def scores(
@@ -25,23 +26,15 @@ def scores(
 ) -> Tensor:
     """The scores that enter the softmax, with -inf where hidden."""
     queries, keys = (1, 1, *x.shape)[-2:]
-    diagonal = torch.arange(queries, device=x.device) + (
-        0 if align == "top_left" else keys - queries
-    )
-    offset = (torch.arange(keys, device=x.device) - diagonal[:, None]).reshape(x.shape[-2:])
+    offset = key_offsets(queries, keys, align, x.device).reshape(x.shape[-2:])
 
     hidden = x == -torch.inf
     if bias is not None:
         hidden = hidden | (bias == -torch.inf)
     if hide is not None:
         hidden = hidden | hide.bool()
-    if causal:
-        hidden = hidden | (offset > 0)
     left, right = window or (None, None)
-    if left is not None:
-        hidden = hidden | (offset < -left)
-    if right is not None:
-        hidden = hidden | (offset > right)
+    hidden = hidden | outside((left, 0 if causal else right), 0, offset)
 
     score = x.masked_fill(hidden, 0) * scale
     if softcap is not None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import _arguments
-from ._attention import attention
+from ._attention import attend
+from ._context_parallel import refuse_context_parallelism
 
 
 def scaled_dot_product_attention(
@@ -42,8 +43,10 @@ def scaled_dot_product_attention(
     _check_tokens(query, "query")
     _check_tokens(key, "key")
     _check_tokens(value, "value")
-    _arguments.check_flag(is_causal, "is_causal")
-    _arguments.check_flag(enable_gqa, "enable_gqa")
+    refuse_context_parallelism(query)
+    is_causal = _arguments.flag(is_causal, "is_causal")
+    enable_gqa = _arguments.flag(enable_gqa, "enable_gqa")
+    scale, dropout_p = _arguments.unwrapped(scale), _arguments.unwrapped(dropout_p)
     options: dict[str, Any] = {"causal": is_causal, "align": "top_left"}
     if attn_mask is not None and _is_causal_bias(attn_mask):
         options = _causal_bias_options(attn_mask, is_causal, query, key)
@@ -55,7 +58,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         options.update(_mask_options(attn_mask, query, key, leading))
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attention(q, k, v, scale=scale, dropout_p=dropout_p, **options).transpose(1, 2)
+    out = attend(q, k, v, {}, scale=scale, dropout_p=dropout_p, **options).transpose(1, 2)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
 
@@ -148,12 +151,7 @@ def _mask_options(
             f"attn_mask got {mask.dtype}; it takes torch.bool with True = keep, or floats to add"
         )
     scores = (*(query.shape[:2] if leading is None else leading), query.shape[2], key.shape[2])
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(size != 1 and size != full for size, full in pairs):
-        raise ValueError(
-            f"attn_mask got shape {list(mask.shape)}; "
-            f"it must broadcast to the scores' shape {list(scores)}"
-        )
+    _arguments.check_broadcasts(mask, "attn_mask", scores)
     name, mask = ("hide", hidden_by(mask)) if mask.dtype == torch.bool else ("bias", mask)
     if len(scores) > 4 and mask.dim() > 3:
         mask = mask.expand(*scores[:-3], -1, -1, -1).flatten(0, -4)

@@ -1,13 +1,15 @@
 """The public softmax functions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _arguments, _autograd, _ops, _vmap
+from . import _arguments
 from ._arguments import Align, Window
-
-_vmap.register()
+from ._ops.options import read_options
+from ._ops.softmax import BACKWARD_INTO, IN_PLACE, SOFTMAX, gradient_from_y
 
 
 def softmax(
@@ -56,42 +58,41 @@ def softmax(
     if dtype is not None and dtype != x.dtype:
         _arguments.check_optional_tensors(bias=bias)
         x, bias, kernel_dtype = _for_result_type(x, bias, dtype)
-    options = _arguments.score_options(
-        x, scale, hide, bias, causal, window, align, softcap, alibi_slopes, sink, dropout_p
+    options = read_options(
+        x,
+        scale=scale,
+        hide=hide,
+        bias=bias,
+        causal=causal,
+        window=window,
+        align=align,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sink=sink,
+        dropout_p=dropout_p,
     )
-
-    if dim != -1 and (dim := _arguments.dimension(dim, x)) != -1:
-        positional = {
-            "causal": causal,
-            "window": window is not None,
-            "softcap": softcap is not None,
-            "alibi_slopes": alibi_slopes is not None,
-            "sink": sink is not None,
-            "dropout_p": dropout_p != 0,
-        }
-        for name, given in positional.items():
-            if given:
-                raise ValueError(
-                    f"{name} needs dim to be the last; another takes only scale, hide and bias"
-                )
-        hide, bias = _keys_last(hide, "hide", x, dim), _keys_last(bias, "bias", x, dim)
-        y = softmax(x.movedim(dim, -1), dtype=dtype, scale=scale, hide=hide, bias=bias)
-        return y.movedim(-1, dim).contiguous()
-
-    if type(x) is not Tensor and _arguments.is_dtensor(x):
-        from . import _dtensor
-
-        y = _dtensor.softmax(x, options, kernel_dtype)
+    options["dtype"] = kernel_dtype
+    if dim == -1 or (dim := _arguments.dimension(dim, x)) == -1:
+        options["x"] = x
+        y = SOFTMAX(options)["y"]
     else:
-        y = _autograd.softmax(x, options, kernel_dtype)
+        options = {
+            name: _for_other_dim(name, value, x, dim, causal) for name, value in options.items()
+        }
+        options["x"] = x.movedim(dim, -1)
+        y = SOFTMAX(options)["y"].movedim(-1, dim).contiguous()
     return y if dtype is None else y.to(dtype)
 
 
-def _keys_last(tensor: Tensor | None, name: str, x: Tensor, dim: int) -> Tensor | None:
-    if tensor is None:
-        return None
-    _arguments.check_broadcasts(tensor, name, x)
-    return tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
+def _for_other_dim(name: str, value: Any, x: Tensor, dim: int, causal: bool) -> Any:
+    if name in ("hide", "bias"):
+        _arguments.check_broadcasts(value, name, x.shape)
+        return value[(None,) * (x.dim() - value.dim())].movedim(dim, -1)
+    if name in ("dtype", "scale", "top_left") or (name == "dropout_p" and value == 0):
+        return value
+    if name in ("left", "right"):
+        name = "causal" if causal else "window"
+    raise ValueError(f"{name} needs dim to be the last; another takes only scale, hide and bias")
 
 
 def _for_result_type(
@@ -128,8 +129,7 @@ def softmax_(
     _arguments.check_tensor(x, "x")
     _arguments.check_optional_tensors(hide=hide, bias=bias)
     _check_in_place("softmax_", "softmax", x=x, hide=hide, bias=bias)
-    band = _arguments.band(causal, window, align)
-    _ops.softmax_in_place(x, hide, bias, _arguments.number(scale, "scale"), *band)
+    IN_PLACE({"x": x, **read_options(x, causal, window, align, scale=scale, hide=hide, bias=bias)})
     return x
 
 
@@ -148,15 +148,10 @@ def softmax_backward(
     _arguments.check_tensor(y, "y")
     scale = _arguments.number(scale, "scale")
     if out is None:
-        options = _ops.Options(scale=scale)
-        if _arguments.is_dtensor(grad) or _arguments.is_dtensor(y):
-            from . import _dtensor
-
-            return _dtensor.softmax_backward(grad, y, options)
-        return _autograd.softmax_backward(grad, y, None, options)[0]
+        return gradient_from_y(grad, y, scale=scale)
     _arguments.check_tensor(out, "out")
     _check_in_place("softmax_backward with out=", "it without out=", grad=grad, y=y, out=out)
-    _ops.softmax_backward_into(grad, y, scale, out)
+    BACKWARD_INTO({"grad": grad, "y": y, "scale": scale, "out": out})
     return out
 
 

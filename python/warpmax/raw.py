@@ -11,7 +11,7 @@ Example:
 
 from torch import Tensor
 
-from ._extension import native as _native
+from ._ops.extension import native as _native
 
 __all__ = [
     "scaled_aligned_causal_masked_softmax_backward",

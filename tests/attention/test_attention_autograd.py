@@ -40,7 +40,8 @@ def test_gradcheck(device, ragged):
     assert torch.autograd.gradcheck(attend, [t.requires_grad_() for t in (q, k, v, sink, bias)])
 
 
-def test_compiled_and_transformed_gradients(device):
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiled_and_transformed_gradients(device, compiler):
     inputs = [t.detach() for t in learnt_inputs(device)]
     q, k, v = inputs[:3]
 
@@ -50,7 +51,7 @@ def test_compiled_and_transformed_gradients(device):
 
     want = by_autograd(loss)
     torch.compiler.reset()
-    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    options = {"fullgraph": True, "dynamic": True, "backend": compiler}
     torch.testing.assert_close(by_autograd(torch.compile(loss, **options)), want)
     transformed = torch.func.grad(loss, (0, 1, 2, 3, 4))
     torch.testing.assert_close(transformed(*inputs), want)

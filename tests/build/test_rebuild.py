@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from warpmax import _extension, _rebuild
+from warpmax._ops import extension, rebuild
 
 
 def test_an_extension_that_does_not_load_gets_the_command_too(monkeypatch):
@@ -21,7 +21,7 @@ def test_an_extension_that_does_not_load_gets_the_command_too(monkeypatch):
 
     monkeypatch.setattr(importlib, "import_module", import_module)
     with pytest.raises(ImportError, match=r"(?s)undefined symbol.*pip install") as error:
-        _extension._load()
+        extension._load()
     assert f"this build of PyTorch {torch.__version__}" in str(error.value)
 
 
@@ -43,9 +43,9 @@ def test_the_command_names_where_it_was_installed_from(tmp_path, monkeypatch, or
     record.parent.mkdir()
     if origin:
         record.write_text(json.dumps({**origin, "url": origin["url"].format(tmp_path)}))
-    monkeypatch.setattr(_rebuild, "_SITE", tmp_path)
+    monkeypatch.setattr(rebuild, "_SITE", tmp_path)
 
-    sentence, command = _rebuild.rebuild_advice().splitlines()
+    sentence, command = rebuild.rebuild_advice().splitlines()
     words = shlex.split(command)
     assert {sys.executable, "--no-deps", "--no-cache-dir"} < set(words)
     assert words[-1] == source.format(tmp_path)
@@ -54,13 +54,13 @@ def test_the_command_names_where_it_was_installed_from(tmp_path, monkeypatch, or
 
 def test_a_checkout_is_rebuilt_in_place(tmp_path, monkeypatch):
     (tmp_path / "build_backend").mkdir()
-    monkeypatch.setattr(_rebuild, "_SITE", tmp_path / "python")
-    assert shlex.split(_rebuild.rebuild_advice())[-2:] == ["--editable", str(tmp_path)]
+    monkeypatch.setattr(rebuild, "_SITE", tmp_path / "python")
+    assert shlex.split(rebuild.rebuild_advice())[-2:] == ["--editable", str(tmp_path)]
 
 
 @pytest.mark.parametrize(("has_pip", "program"), [(True, sys.executable), (False, "uv")])
 def test_uv_is_named_where_there_is_no_pip(monkeypatch, has_pip, program):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: has_pip)
-    words = shlex.split(_rebuild.rebuild_advice().splitlines()[-1])
+    words = shlex.split(rebuild.rebuild_advice().splitlines()[-1])
     assert words[0] == program
     assert ("--no-build-isolation" in words) == (program == "uv")

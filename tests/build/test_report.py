@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import warpmax
-from warpmax import _build_info, _kernels, _self_check
+from warpmax import _build_info
+from warpmax._diagnostics import kernels, self_check
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_versions_and_a_passing_check(report):
 )
 def test_a_broken_kernel_fails_the_check(report, monkeypatch, spoil, complaint):
     monkeypatch.setattr(
-        _self_check, "attention", lambda *qkv, **options: spoil(warpmax.attention(*qkv, **options))
+        self_check, "attention", lambda *qkv, **options: spoil(warpmax.attention(*qkv, **options))
     )
     status, text = report()
     assert status == 1
@@ -55,7 +56,7 @@ def test_gpus_are_listed_with_their_kernels(report, monkeypatch):
     monkeypatch.setattr(_build_info, "ARCHITECTURES", "9.0a")
     monkeypatch.delenv("WARPMAX_ATTENTION_KERNEL", raising=False)
     checked = []
-    monkeypatch.setattr(_self_check, "failures", lambda device: checked.append(device) or [])
+    monkeypatch.setattr(self_check, "failures", lambda device: checked.append(device) or [])
 
     hopper, ampere, turing = re.split(r"\ncuda:\d", report()[1])[1:]
     assert checked == ["cpu", "cuda:0"]
@@ -80,7 +81,7 @@ def test_gpus_are_listed_with_their_kernels(report, monkeypatch):
     ],
 )
 def test_gpu_code(architectures, gpu, code):
-    found = _kernels.gpu_code(architectures.split(), gpu)
+    found = kernels.gpu_code(architectures.split(), gpu)
     assert (found and found.split()[0]) == code
 
 
@@ -95,4 +96,4 @@ def test_gpu_code(architectures, gpu, code):
 )
 def test_half_attention_kernel(monkeypatch, architectures, gpu, switch, kernel):
     monkeypatch.setenv("WARPMAX_ATTENTION_KERNEL", switch)
-    assert _kernels.half_attention_kernel(architectures.split(), gpu).startswith(kernel)
+    assert kernels.half_attention_kernel(architectures.split(), gpu).startswith(kernel)

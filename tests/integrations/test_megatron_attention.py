@@ -259,11 +259,12 @@ def test_input_stored_batch_first(device):
 
 
 @pytest.mark.parametrize("batch", [1, 3])
-def test_a_training_call_is_one_autograd_node(device, batch):
+def test_a_training_call_copies_nothing(device, batch, attention_calls):
     inputs = qkv(device, batch=batch)
     out = layer(device, "no_mask")(*inputs, None)
-    leaves = [node.variable for node, _ in out.grad_fn.next_functions]
-    assert all(leaf is tensor for leaf, tensor in zip(leaves, inputs, strict=True))
+    (call,) = attention_calls
+    assert [t.data_ptr() for t in (call.q, call.k, call.v)] == [t.data_ptr() for t in inputs]
+    assert out._base.shape[:2] == (1, len(out))
     assert_same_function(out, explicit(*inputs), inputs)
 
 

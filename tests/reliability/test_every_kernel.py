@@ -12,9 +12,9 @@ import torch
 from guard_bands import differentiate
 from torch.profiler import ProfilerActivity, profile
 
-from warpmax import _extension
+from warpmax._ops.extension import native
 
-LIBRARY = _extension.native.__file__
+LIBRARY = native.__file__
 
 
 def sanitizers_driver():

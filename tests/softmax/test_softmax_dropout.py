@@ -6,7 +6,7 @@ from accuracy import TUNED_TYPES, randn
 from torch.utils.checkpoint import checkpoint
 
 import warpmax
-from warpmax import _ops
+from warpmax._ops.softmax import SOFTMAX
 
 
 def kept(shape, p, device, dtype=torch.float32):
@@ -51,8 +51,7 @@ def test_mask_depends_on_seed_and_position_alone(device, dtype, keys):
 
     def mask(x):
         seed = torch.tensor(2**62 + 12345, device=x.device)
-        options = _ops.Options(seed=seed, dropout_p=0.3)
-        return _ops.softmax(x, *options, None)[0].flatten().cpu() != 0
+        return SOFTMAX({"x": x, "seed": seed, "dropout_p": 0.3})["y"].flatten().cpu() != 0
 
     x = torch.zeros(2, 3, 2, keys, device=device, dtype=dtype)
     assert torch.equal(mask(x), mask(torch.zeros(x.numel())))

@@ -8,38 +8,38 @@ from accuracy import randn, random_mask
 from torch.library import opcheck
 
 import warpmax
-from warpmax import _ops
+from warpmax._ops.softmax import BACKWARD, BACKWARD_INTO, IN_PLACE, SOFTMAX
 
 
 def op_options(kind, device):
     hide = random_mask(2, 1, 5, 7, device=device)
     bias = randn(3, 1, 7, device=device).requires_grad_()
-    if kind == "from y":
-        return _ops.Options(hide, bias, scale=0.5, right=0)
-    slopes, sink = torch.rand(3, device=device), randn(3, device=device).requires_grad_()
-    return _ops.Options(
-        hide, bias, slopes, sink, torch.tensor(7, device=device), 0.5, 4.0, 0.2, 3, 1
-    )
+    options = {"hide": hide, "bias": bias, "scale": 0.5, "right": 1}
+    if kind == "from x":
+        options |= {"alibi_slopes": torch.rand(3, device=device), "softcap": 4.0, "left": 3}
+        options |= {"sink": randn(3, device=device).requires_grad_()}
+        options |= {"seed": torch.tensor(7, device=device), "dropout_p": 0.2}
+    return options
 
 
 @pytest.mark.parametrize("kind", ["from y", "from x"])
 def test_opcheck_softmax_and_backward(device, kind):
     x = randn(2, 3, 7, 5, device=device).transpose(-1, -2).requires_grad_()
-    options = op_options(kind, device)
-    opcheck(_ops.softmax, (x, *options, None))
+    given = {"x": x, **op_options(kind, device)}
+    opcheck(SOFTMAX.overload, SOFTMAX.in_order(given))
 
-    y, stats = _ops.softmax(x, *options, None)
-    saved = x
-    if stats is None:
-        saved, options = y.detach().requires_grad_(), options._replace(hide=None, bias=None)
-    grad = torch.randn_like(y, requires_grad=True)
-    opcheck(_ops.softmax_backward, (grad, saved, stats, *options, None, True, (3, 1, 7)))
+    results = SOFTMAX(given)
+    given |= {"saved": x, "stats": results.get("stats"), "wants_x": True, "bias_shape": (3, 1, 7)}
+    given["grad"] = torch.randn_like(x, requires_grad=True)
+    if kind == "from y":
+        given |= {"saved": results["y"].detach().requires_grad_(), "hide": None, "bias": None}
+    opcheck(BACKWARD.overload, BACKWARD.in_order(given))
 
 
 def test_opcheck_in_place_ops(device):
     x, y = randn(2, 3, 5, 7, device=device), torch.rand(2, 3, 5, 7, device=device)
-    opcheck(_ops.softmax_in_place, (x, y > 0.5, y[0], 0.5, 2, 0, False))
-    opcheck(_ops.softmax_backward_into, (x, y, 0.5, torch.zeros_like(x)))
+    opcheck(IN_PLACE.overload, (x, y > 0.5, y[0], 0.5, 2, 0, False))
+    opcheck(BACKWARD_INTO.overload, (x, y, 0.5, torch.zeros_like(x)))
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _autograd
-from .._ops import Options
+from .._ops.softmax import gradient_from_y
 from .._softmax import softmax
+from .._window import key_offsets, outside
 from ._masks import is_causal, mask_type_name, window_of
 
 
@@ -23,8 +23,8 @@ def _forward(
 
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
-    options = Options(scale=ctx.scale, right=0 if ctx.causal else None)
-    return _autograd.softmax_backward(grad, ctx.saved_tensors[0], None, options)[0]
+    right = 0 if ctx.causal else None
+    return gradient_from_y(grad, ctx.saved_tensors[0], scale=ctx.scale, right=right)
 
 
 class ScaledSoftmax(torch.autograd.Function):
@@ -186,10 +186,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             if sq != sk:
                 raise AssertionError("causal mask is only for self attention")
             window = (None, 0)
-        shown = torch.ones(sq, sk, dtype=torch.bool, device=scores.device)
-        left, right = window
-        if left is not None:
-            shown = shown.triu(sk - sq - left)
-        if right is not None:
-            shown = shown.tril(sk - sq + right)
-        return ~shown if mask is None else mask | ~shown
+        hidden = outside(window, 0, key_offsets(sq, sk, "bottom_right", scores.device)).expand(
+            sq, sk
+        )
+        return hidden if mask is None else mask | hidden

@@ -5,16 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import (
-    Window,
-    attention_inputs,
-    check_optional_tensors,
-    check_tensor,
-    is_dtensor,
-    score_options,
-)
-from .._attention import attention, attention_varlen
-from .._attention_autograd import sequence_first_attention
+from .._arguments import check_optional_tensors, check_tensor, is_dtensor
+from .._attention import attend, attention_varlen
 
 
 def sequence_first(
@@ -23,39 +15,35 @@ def sequence_first(
     v: Tensor,
     hide: Tensor | None,
     bias: Tensor | None,
-    *,
-    scale: float,
-    causal: bool,
-    window: Window | None,
-    softcap: float | None,
     sink: Tensor | None,
-    dropout_p: float,
-    deterministic: bool,
+    **options: Any,
 ) -> Tensor:
     """From `[S, B, H, D]` to a contiguous `[S, B, H * Dv]`."""
     _check_rank(4, "[sequence, batch, heads, size]", query=q, key=k, value=v)
     check_optional_tensors(attention_mask=hide, attention_bias=bias)
     # One sequence with B * H heads has its results in Megatron's order, so nothing is copied.
     if _same_for_all_heads_and_sequences(hide, bias) and _batch_joins_heads(q, k, v):
-        q, k, v, bias = attention_inputs(q, k, v, bias)
-        sink = None if sink is None else sink.repeat(q.shape[1])
-        options = score_options(
-            q, scale, hide, bias, causal, window, "bottom_right", softcap, None, sink, dropout_p
+        queries, batch, heads, _ = q.shape
+        sink = None if sink is None else sink.repeat(batch)
+        out = attend(
+            _one_sequence(q),
+            _one_sequence(k),
+            _one_sequence(v),
+            {},
+            hide=hide,
+            bias=bias,
+            sink=sink,
+            **options,
         )
-        return sequence_first_attention(q, k, v, options, deterministic)
-    out = attention(
-        *(t.transpose(0, 1) for t in (q, k, v)),
-        scale=scale,
-        hide=hide,
-        bias=bias,
-        causal=causal,
-        window=window,
-        softcap=softcap,
-        sink=sink,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-    )
+        return out.view(queries, batch, heads * v.shape[3])
+    q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+    out = attend(q, k, v, {}, hide=hide, bias=bias, sink=sink, **options)
     return out.transpose(0, 1).contiguous().flatten(2)
+
+
+def _one_sequence(tokens: Tensor) -> Tensor:
+    length, batch, heads, size = tokens.shape
+    return tokens.view(1, length, batch * heads, size)
 
 
 def _same_for_all_heads_and_sequences(hide: Tensor | None, bias: Tensor | None) -> bool:

@@ -10,7 +10,6 @@ namespace warpmax::attention {
 struct QueryStep {
   Work work;
   KeyTile tile;
-  uint32_t slot;
   int turn;  // 1 + the key tile that adds to these queries' sums before this one, or 0
 };
 
@@ -38,19 +37,17 @@ class QuerySteps {
 
   // `step.work` already has the item's sequence. All is read before anything is written, since
   // both are in shared memory.
-  WARPMAX_DEVICE void describe(const BackwardArgs& args, const KeyWork& item, QueryStep& step,
-                               uint32_t more_flags = 0) const {
+  WARPMAX_DEVICE void describe(const BackwardArgs& args, const KeyWork& item,
+                               QueryStep& step) const {
     const QueryPlace at = place(args, item);
     Work work = item.work;
     set_query_tile(args, at.head, at.tile, work);
-    KeyTile tile{item.key, more_flags};
+    KeyTile tile{item.key, 0};
     if (!work.seen_by_all.contains(item.key, kKeys)) tile.flags |= KeyTile::kCutByBand;
     if ((state(args, item, at, item.key / kKeys) & kHidesSome) != 0)
       tile.flags |= KeyTile::kCutByMask;
-    const uint32_t slot = args.slot(work);
     static_cast<QueryTile&>(step.work) = work;
     step.tile = tile;
-    step.slot = slot;
     if (args.takes_turns) step.turn = find_turn(args, item, at);
   }
 

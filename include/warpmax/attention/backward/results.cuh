@@ -119,17 +119,18 @@ class LastQuerySums {
 template <class Use>
 WARPMAX_DEVICE auto with_query_sums(const BackwardArgs& args, TileRows rows, int size,
                                     int first_row, int column, Use use) {
-  float* tile = args.sums_of(rows, size);
-  if (first_row + kWarpRows <= rows.count) return use(QuerySums(tile, size, first_row, column));
-  return use(LastQuerySums(tile, size, first_row, column, rows.count));
+  const TileRows own{rows.first + first_row, rows.count - first_row};
+  float* sums = args.sums_of(own, size);
+  if (own.count >= kWarpRows) return use(QuerySums(sums, size, 0, column));
+  return use(LastQuerySums(sums, size, 0, column, own.count));
 }
 
 // In deterministic mode, the warps that share some sums add to them in the order of their keys.
 class Turn {
  public:
   Turn() = default;
-  WARPMAX_DEVICE Turn(const QueryStep& step, uint32_t tile_keys)
-      : slot_(step.slot), after_(step.turn), own_(step.tile.key / tile_keys + 1) {}
+  WARPMAX_DEVICE Turn(const BackwardArgs& args, const QueryStep& step, uint32_t tile_keys)
+      : slot_(args.slot(step.work)), after_(step.turn), own_(step.tile.key / tile_keys + 1) {}
 
   WARPMAX_DEVICE uint32_t slot() const { return slot_; }
   WARPMAX_DEVICE bool is_first() const { return after_ == 0; }

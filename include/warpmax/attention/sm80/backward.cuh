@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
 
     Sums grad_q = {};
     multiply_scores<false>(tiles.score_grads, first_token, tiles.k, own_column, grad_q);
-    const Turn turn(step, kTokens);
+    const Turn turn(args, step, kTokens);
     turn.await(args, warp);
     const TileRows rows = args.rows_of(step.work);
     WARPMAX_UNROLL

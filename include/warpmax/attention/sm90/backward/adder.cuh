@@ -65,7 +65,7 @@ WARPMAX_DEVICE void run_adder(const BackwardArgs& args, Pipeline<Traits>& shared
   AdditionCounts counts;
   for (uint32_t step = adder; (shared.await_step(step) & kEndsStream) == 0;
        step += Shared::kAdders) {
-    const Turn turn(shared.queries(step), Traits::kKeys);
+    const Turn turn(args, shared.queries(step), Traits::kKeys);
     const TileRows rows = args.rows_of(shared.queries(step).work);
     shared.finished.arrive(step);
     counts.publish_if_due();

@@ -103,11 +103,11 @@ class Producer {
     prefetch_keys();
     flags_ |= kStartsItem;
     while ((flags_ & kEndsItem) == 0) {
-      const Queries current = queries;
-      if (!queries.advance(args_, item())) flags_ |= kEndsItem;
       shared_.finished.await(step_ - stages());
       copy_words(item().work, shared_.queries(step_).work);
-      if (ptx::elected()) load_step(current);
+      if (ptx::elected()) queries.describe(args_, item(), shared_.queries(step_));
+      if (!queries.advance(args_, item())) flags_ |= kEndsItem;
+      if (ptx::elected()) load_step();
       if ((flags_ & kStartsItem) != 0) load_keys();
 
       ++step_;
@@ -118,11 +118,11 @@ class Producer {
     if (has_second_key_slot()) flags_ ^= kSecondKeySlot;
   }
 
-  WARPMAX_DEVICE void load_step(const Queries& queries) {
+  WARPMAX_DEVICE void load_step() {
     typename Shared::Stage& stage = shared_.stage(flags_);
     QueryStep& step = shared_.queries(step_);
     ptx::SharedBarrier& loaded = shared_.loaded.of(step_);
-    queries.describe(args_, item(), step, flags_);
+    step.tile.flags |= flags_;
     if (Shared::kHasPartner) step.tile.key = first_key();
     constexpr int kTermBytes = sizeof(shared_.step_terms[0]);
     loaded.arrive_expecting(sizeof(stage) + kTermBytes +

@@ -23,7 +23,7 @@ class QueryGradient {
   WARPMAX_DEVICE void offer(uint32_t step) {
     if constexpr (Shared::kHasPartner) {
       const QueryStep& queries = shared_.queries(step);
-      shared_.partner.sums_targets[warp_] = {Turn(queries, Traits::kKeys),
+      shared_.partner.sums_targets[warp_] = {Turn(args_, queries, Traits::kKeys),
                                              args_.rows_of(queries.work)};
       shared_.partner.wrote.arrive_in_partner(step);
     }

@@ -1,0 +1,211 @@
+#include "attention/call.h"
+
+#include "back_end.h"
+#include "cpu/attention.h"
+#ifdef WARPMAX_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include "warpmax/attention/cuda.h"
+#endif
+
+namespace warpmax::ops {
+namespace {
+
+constexpr int64_t kVectorFeatures = 8;  // 16 bytes of a half type
+
+// The tensor's last dimensions, last first, lie along `axes`.
+View view_of(const Tensor& tensor, std::initializer_list<Axis> axes) {
+  View view;
+  if (!tensor.defined()) return view;
+  view.data = address_of(tensor);
+  int64_t dim = tensor.dim();
+  for (const Axis axis : axes) {
+    if (--dim < 0) break;
+    if (tensor.size(dim) != 1)
+      view.strides.along[axis] = tensor.stride(dim) * tensor.element_size();
+  }
+  return view;
+}
+
+View tokens_of(const Tensor& tensor) { return view_of(tensor, {kKey, kHead, kQuery, kBatch}); }
+View scores_of(const Tensor& tensor) { return view_of(tensor, {kKey, kQuery, kHead, kBatch}); }
+
+// The same numbers with an adjacent last dimension, padded with zeros to `size`. What was
+// broadcast stays so.
+Tensor copied(const Tensor& tensor, int64_t size) {
+  Tensor own = tensor;
+  for (int64_t dim = 0; dim + 1 < own.dim(); ++dim) {
+    if (own.stride(dim) == 0 && own.size(dim) > 1) own = own.narrow(dim, 0, 1);
+  }
+  at::DimVector shape(own.sizes());
+  shape.back() = size;
+  const Tensor copy = size == own.size(-1) ? own.new_empty(shape) : own.new_zeros(shape);
+  copy.narrow(-1, 0, own.size(-1)).copy_(own);
+  shape.assign(tensor.sizes().begin(), tensor.sizes().end());
+  shape.back() = size;
+  return copy.expand(shape);
+}
+
+bool needs_vectors(const Tensor& tensor) { return tensor.is_cuda() && tensor.element_size() == 2; }
+
+int64_t kernel_features(const Tensor& tokens) {
+  const int64_t size = tokens.size(-1);
+  return needs_vectors(tokens) ? ceil_div(size, kVectorFeatures) * kVectorFeatures : size;
+}
+
+Tensor addressable(const Tensor& tokens) {
+  const int64_t size = kernel_features(tokens);
+  const bool fits =
+      size == tokens.size(-1) && (needs_vectors(tokens) ? tokens_of(tokens).has_vector_rows(2)
+                                                        : size == 1 || tokens.stride(-1) == 1);
+  return fits ? tokens : copied(tokens, size);
+}
+
+attention::Integers integers_of(Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  tensor = tensor.contiguous();
+  return {tensor.const_data_ptr(), tensor.scalar_type() == at::kLong};
+}
+
+attention::Packing packing_of(PackedSide& side, const Tensor& tokens) {
+  return {integers_of(side.offsets), integers_of(side.used), static_cast<int32_t>(tokens.size(0))};
+}
+
+View rows_of(const Tensor& tensor) { return view_of(tensor, {kQuery, kHead, kBatch}); }
+
+// A result, or a stand-in for it with the padded rows that the kernels write.
+class PaddedResult {
+ public:
+  explicit PaddedResult(const Tensor& result) : result_(result), padded_(result) {
+    if (kernel_features(result) == result.size(-1)) return;
+    at::DimVector shape(result.sizes());
+    shape.back() = kernel_features(result);
+    padded_ = result.new_empty(shape);
+  }
+
+  View view() const { return tokens_of(padded_); }
+
+  void finish() const {
+    if (!padded_.is_same(result_)) result_.copy_(padded_.narrow(-1, 0, result_.size(-1)));
+  }
+
+ private:
+  Tensor result_;
+  Tensor padded_;
+};
+
+#ifdef WARPMAX_WITH_CUDA
+attention::Device current_gpu() {
+  attention::Device gpu;
+  check_launch(attention::cuda_backend::current_device(gpu));
+  return gpu;
+}
+
+c10::DataPtr workspace(int64_t bytes) {
+  return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+}
+#endif
+
+void launch_forward(const attention::Params& params, [[maybe_unused]] at::Device device) {
+#ifdef WARPMAX_WITH_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    const attention::Plan plan = attention::make_plan(params, current_gpu());
+    return check_launch(attention::cuda_backend::forward(
+        params, plan, workspace(plan.workspace.bytes()).get(), c10::cuda::getCurrentCUDAStream()));
+  }
+#endif
+  attention::cpu_backend::forward(params);
+}
+
+void launch_backward(const attention::Params& params, const attention::Gradients& grad,
+                     [[maybe_unused]] at::Device device) {
+#ifdef WARPMAX_WITH_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    const attention::BackwardPlan plan = attention::make_backward_plan(params, grad, current_gpu());
+    return check_launch(attention::cuda_backend::backward(params, grad, plan,
+                                                          workspace(plan.workspace_bytes()).get(),
+                                                          c10::cuda::getCurrentCUDAStream()));
+  }
+#endif
+  attention::cpu_backend::backward(params, grad);
+}
+
+}  // namespace
+
+AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArrayRef scores)
+    : inputs_(std::move(inputs)), options_(std::move(options)) {
+  check_back_end(inputs_.q.device());
+  const at::ScalarType type = inputs_.q.scalar_type();
+  for (Tensor* tokens : {&inputs_.q, &inputs_.k, &inputs_.v}) *tokens = addressable(*tokens);
+  if (const Tensor bias = options_.tensor("bias");
+      inputs_.q.is_cuda() && scores_of(bias).strides.along[kKey] != 0 && bias.stride(-1) != 1) {
+    options_.set("bias", copied(bias, bias.size(-1)));
+  }
+
+  std::copy(scores.begin(), scores.end(), params_.size);
+  params_.key_heads = inputs_.k.size(-2);
+  params_.head_size = static_cast<int>(inputs_.q.size(-1));
+  params_.value_size = static_cast<int>(inputs_.v.size(-1));
+  params_.type = dtype_of(type);
+  params_.q = tokens_of(inputs_.q);
+  params_.k = tokens_of(inputs_.k);
+  params_.v = tokens_of(inputs_.v);
+  if (inputs_.ragged()) {
+    params_.packed_queries = packing_of(inputs_.queries, inputs_.q);
+    params_.packed_keys = packing_of(inputs_.keys, inputs_.k);
+    params_.size[kQuery] = smaller(params_.size[kQuery], inputs_.q.size(0));
+    params_.size[kKey] = smaller(params_.size[kKey], inputs_.k.size(0));
+    TORCH_CHECK_VALUE(larger(params_.size[kQuery], params_.size[kKey]) <= attention::kMaxLength,
+                      "max_seqlen_q and max_seqlen_k take at most ", attention::kMaxLength);
+  }
+  set_options(params_, options_, type, [](View& view, const Tensor& tensor, int lacking) {
+    view = lacking == 0 ? scores_of(tensor) : view_of(tensor, {kHead, kBatch});
+  });
+  params_.window = window_of(options_);
+  params_.dropout = attention::Dropout::make(seed_of(options_), dropout_p_of(options_));
+  if (params_.dropout.seed != nullptr && options_.has("dropout_scale"))
+    params_.dropout.keep_scale = Real(options_["dropout_scale"].toDouble());
+}
+
+void AttentionCall::forward(const AttentionResults& results) {
+  const PaddedResult out(results.out);
+  params_.out = out.view();
+  params_.lse = rows_of(results.lse);
+  params_.lse_residual = rows_of(results.lse_residual);
+  params_.probs = scores_of(results.probs);
+  // The kernels give no residual to tokens that are in no sequence.
+  if (inputs_.ragged() && params_.lse_residual) results.lse_residual.zero_();
+  launch_forward(params_, inputs_.q.device());
+  out.finish();
+}
+
+void AttentionCall::backward(const AttentionResults& results, const AttentionGradients& gradients,
+                             bool deterministic) {
+  if (!attention::has_scores(params_)) {
+    for (const Tensor& result : {gradients.q, gradients.k, gradients.v}) result.zero_();
+    if (!gradients.sink.defined()) return;
+    // Where there is a row, its `lse` is the sink.
+    gradients.sink.zero_();
+    if (gradients.lse.defined())
+      gradients.sink.add_(gradients.lse).masked_fill_(results.lse.isneginf(), 0);
+    return;
+  }
+  const Tensor out = addressable(results.out);
+  const Tensor grad_out = addressable(gradients.out);
+  const PaddedResult grad_q(gradients.q);
+  const PaddedResult grad_k(gradients.k);
+  const PaddedResult grad_v(gradients.v);
+  params_.out = tokens_of(out);
+  params_.lse = rows_of(results.lse);
+  params_.lse_residual = rows_of(results.lse_residual);
+  launch_backward(
+      params_,
+      {tokens_of(grad_out), rows_of(gradients.lse), grad_q.view(), grad_k.view(), grad_v.view(),
+       scores_of(gradients.bias), rows_of(gradients.sink), deterministic},
+      out.device());
+  for (const PaddedResult* result : {&grad_q, &grad_k, &grad_v}) result->finish();
+}
+
+}  // namespace warpmax::ops

@@ -1,0 +1,43 @@
+// From checked tensors to the kernels' parameters, and on to the back end of their device.
+#pragma once
+
+#include "attention/inputs.h"
+#include "warpmax/attention/params.h"
+
+namespace warpmax::ops {
+
+// All but `out` may be undefined.
+struct AttentionResults {
+  Tensor out;
+  Tensor lse;
+  Tensor lse_residual;
+  Tensor probs;
+};
+
+// As in attention::Gradients. `lse`, `bias` and `sink` may be undefined.
+struct AttentionGradients {
+  Tensor out;
+  Tensor lse;
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor bias;
+  Tensor sink;
+};
+
+// It holds the copies that the kernels need of what they cannot address.
+class AttentionCall {
+ public:
+  AttentionCall(AttentionInputs inputs, Values options, at::IntArrayRef scores);
+
+  void forward(const AttentionResults& results);
+  void backward(const AttentionResults& results, const AttentionGradients& gradients,
+                bool deterministic);
+
+ private:
+  AttentionInputs inputs_;
+  Values options_;
+  attention::Params params_;
+};
+
+}  // namespace warpmax::ops

@@ -1,0 +1,170 @@
+// The attention ops. Their vmap rules are in Python.
+#include <ATen/Context.h>
+#include <ATen/OpMathType.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "attention/call.h"
+#include "back_end.h"
+#include "checks.h"
+#include "op.h"
+#include "row_numbers.h"
+
+namespace warpmax::ops {
+namespace {
+
+c10::SymDimVector out_shape(const Tensor& q, const Tensor& v) {
+  c10::SymDimVector shape(q.sym_sizes());
+  shape.back() = v.sym_size(-1);
+  return shape;
+}
+
+c10::SymDimVector rows_shape(const Tensor& q) {
+  c10::SymDimVector shape(q.sym_sizes());
+  shape.pop_back();
+  std::swap(shape.end()[-1], shape.end()[-2]);
+  return shape;
+}
+
+Tensor allocate_rows(const Tensor& q) {
+  return allocate(q, rows_shape(q), at::toOpMathType(q.scalar_type()));
+}
+
+void check_result(const Tensor& tensor, const char* name, const Tensor& q,
+                  c10::SymIntArrayRef shape, at::ScalarType type) {
+  if (!tensor.defined()) return;
+  check_device(tensor, name, q.device());
+  TORCH_CHECK_VALUE(tensor.sym_sizes() == shape && tensor.scalar_type() == type, name,
+                    " got shape ", tensor.sym_sizes(), " and ", name_of(tensor.scalar_type()),
+                    "; it takes ", shape, " and ", name_of(type));
+}
+
+// A bias that is one number per row shifts all its scores alike, which only `lse` and a sink
+// notice.
+void add_row_bias_gradient(const Tensor& sums, const AttentionResults& results,
+                           const AttentionGradients& gradients) {
+  const auto summed = [&](const Tensor& rows) {
+    return rows.unsqueeze(-1).sum_to_size(sums.sizes());
+  };
+  if (gradients.lse.defined())
+    sums.add_(summed(gradients.lse.masked_fill(results.lse.isneginf(), 0)));
+  if (gradients.sink.defined()) sums.sub_(summed(gradients.sink));
+}
+
+// Ragged if the offsets are given. Gives out, then lse with its residual and probs if they are
+// wanted. `dropout_scale` multiplies what dropout keeps, in place of 1 / the keep rate used.
+Values attention_op(const Values& arguments) {
+  AttentionInputs inputs(arguments);
+  const Tensor q = inputs.q;
+  const c10::SymDimVector scores = inputs.check(arguments);
+  const bool wants_probs = arguments.flag("wants_probs");
+  TORCH_CHECK_VALUE(!wants_probs || !inputs.ragged(), "a ragged batch has no probs");
+
+  AttentionResults results{.out = allocate(q, out_shape(q, inputs.v), q.scalar_type())};
+  RowNumbers residual;
+  if (arguments.flag("wants_lse")) {
+    results.lse = allocate_rows(q);
+    residual = RowNumbers::allocate(q, rows_shape(q), arguments);
+    results.lse_residual = residual.rows;
+  }
+  if (wants_probs) results.probs = allocate(q, scores, q.scalar_type());
+  if (!q.is_meta() && q.numel() != 0)
+    AttentionCall(std::move(inputs), arguments, C10_AS_INTARRAYREF_SLOW(scores)).forward(results);
+  return {{"out", results.out},
+          {"lse", results.lse},
+          {"lse_residual", residual.result},
+          {"probs", results.probs}};
+}
+
+// Gives the gradients of q, k and v, of the bias if it is wanted, and of the sink, row by row, if
+// there is one.
+Values attention_backward_op(const Values& given) {
+  Values arguments = given;
+  AttentionInputs inputs(arguments);
+  const Tensor q = inputs.q;
+  if (q.dim() >= 3) take_row_numbers(arguments, "lse_residual", rows_shape(q));
+  const c10::SymDimVector scores = inputs.check(arguments);
+  const at::ScalarType type = q.scalar_type();
+  const at::ScalarType working_type = at::toOpMathType(type);
+  for (const char* name : {"out", "grad_out"})
+    check_result(arguments.tensor(name), name, q, out_shape(q, inputs.v), type);
+  for (const char* name : {"lse", "lse_residual", "grad_lse"})
+    check_result(arguments.tensor(name), name, q, rows_shape(q), working_type);
+  TORCH_CHECK_VALUE(arguments.has("lse"), "the backward pass takes the lse that wants_lse gives");
+  const bool wants_bias = arguments.flag("wants_bias");
+  TORCH_CHECK_VALUE(!wants_bias || arguments.has("bias"),
+                    "there is no bias to give the gradient of");
+
+  const auto like = [&](const Tensor& input) { return allocate(q, input.sym_sizes(), type); };
+  AttentionGradients gradients{arguments.tensor("grad_out"), arguments.tensor("grad_lse"), like(q),
+                               like(inputs.k), like(inputs.v)};
+  if (arguments.has("sink")) gradients.sink = allocate_rows(q);
+  const Tensor grad_bias =
+      wants_bias ? allocate(q, arguments.tensor("bias").sym_sizes(), working_type) : Tensor();
+  if (!q.is_meta()) {
+    const bool per_key = wants_bias && grad_bias.dim() > 0 && grad_bias.size(-1) != 1;
+    if (wants_bias) grad_bias.zero_();
+    if (per_key) gradients.bias = grad_bias;
+    const AttentionResults results{arguments.tensor("out"), arguments.tensor("lse"),
+                                   arguments.tensor("lse_residual")};
+    const bool deterministic =
+        arguments.flag("deterministic") || at::globalContext().deterministicAlgorithms();
+    AttentionCall(std::move(inputs), std::move(arguments), C10_AS_INTARRAYREF_SLOW(scores))
+        .backward(results, gradients, deterministic);
+    if (wants_bias && !per_key) add_row_bias_gradient(grad_bias, results, gradients);
+  }
+  return {{"grad_q", gradients.q},
+          {"grad_k", gradients.k},
+          {"grad_v", gradients.v},
+          {"grad_bias", grad_bias},
+          {"sink_rows", gradients.sink}};
+}
+
+Values keep_for_attention_backward(const Values& arguments, const Values& results) {
+  Values kept = arguments;
+  for (const char* name : {"wants_lse", "wants_probs", "seed"}) kept.set(name, {});
+  for (const char* name : {"out", "lse", "lse_residual"}) kept.set(name, results[name]);
+  return kept;
+}
+
+Values attention_gradients(const Values& kept, const Values& grads, const Names& wanted) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !grads.has("probs"),
+      "the probs of warpmax.attention have no derivative; detach them, or use warpmax.softmax");
+  Values arguments = kept;
+  arguments.set("grad_out",
+                grads.has("out") ? grads.tensor("out") : at::zeros_like(kept.tensor("out")));
+  arguments.set("grad_lse", grads["lse"]);
+  arguments.set("wants_bias", contains(wanted, "bias"));
+  const Values found = Op::named("attention_backward")(std::move(arguments));
+  Values gradients{{"q", found["grad_q"]},
+                   {"k", found["grad_k"]},
+                   {"v", found["grad_v"]},
+                   {"bias", found["grad_bias"]}};
+  if (contains(wanted, "sink")) gradients.set("sink", sum_per_head(found.tensor("sink_rows"), 2));
+  return gradients;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(warpmax, library) {
+  const std::string inputs =
+      "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
+      "Tensor? seqused_q, Tensor? seqused_k, SymInt max_seqlen_q, SymInt max_seqlen_k" +
+      first_options_schema() + ", bool deterministic, ";
+  const std::string later = ", float? dropout_scale=None" + later_options_schema();
+  Op::define(library, "attention", inputs + "bool wants_lse, bool wants_probs" + later,
+             {"out", "lse", "lse_residual", "probs"}, attention_op,
+             Derivative{{"q", "k", "v", "bias", "sink"},
+                        {"out", "lse", "probs"},
+                        "wants_lse",
+                        keep_for_attention_backward,
+                        attention_gradients});
+  Op::define(library, "attention_backward",
+             inputs +
+                 "Tensor out, Tensor lse, Tensor lse_residual, Tensor grad_out, Tensor? grad_lse, "
+                 "bool wants_bias" +
+                 later,
+             {"grad_q", "grad_k", "grad_v", "grad_bias", "sink_rows"}, attention_backward_op);
+}
+
+}  // namespace warpmax::ops

@@ -1,0 +1,34 @@
+// Checks on the ops' tensors. They use symbolic sizes, so that tracing raises what running would.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+namespace warpmax::ops {
+
+using at::Tensor;
+
+inline bool known_equal(const c10::SymInt& a, const c10::SymInt& b) {
+  return TORCH_GUARD_OR_FALSE(a.sym_eq(b));
+}
+
+std::string name_of(at::ScalarType type);
+
+void check_device(const Tensor& tensor, const char* name, at::Device device);
+
+void check_floating(const Tensor& tensor, const char* name);
+
+// Same shape, device and, if given, dtype.
+void check_like(const Tensor& tensor, const char* name, const Tensor& model, const char* model_name,
+                std::optional<at::ScalarType> dtype);
+
+void check_broadcasts(c10::SymIntArrayRef shape, const char* name, c10::SymIntArrayRef scores);
+
+// Raises if two elements may share an address.
+void check_writable(const Tensor& tensor, const char* name);
+
+// Raises if the storage was freed or shrunk, as FSDP does between uses of a parameter.
+void check_has_memory(const Tensor& tensor, const std::string& name);
+
+}  // namespace warpmax::ops

@@ -1,0 +1,69 @@
+#include "row_numbers.h"
+
+#include <ATen/OpMathType.h>
+
+#include <cstring>
+
+#include "back_end.h"
+#include "checks.h"
+#include "score_options.h"
+
+namespace warpmax::ops {
+namespace {
+
+constexpr int64_t kSeedBytes = sizeof(uint64_t);
+
+c10::SymInt count_of(c10::SymIntArrayRef shape) {
+  c10::SymInt count = 1;
+  for (const c10::SymInt& size : shape) count *= size;
+  return count;
+}
+
+// Cheaper than copy_(), with the views that it would need.
+void copy_seed(const uint64_t* seed, const Tensor& target) {
+#ifdef WARPMAX_WITH_CUDA
+  if (target.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(target.device());
+    return check_launch(cudaMemcpyAsync(address_of(target), seed, kSeedBytes,
+                                        cudaMemcpyDeviceToDevice,
+                                        c10::cuda::getCurrentCUDAStream()));
+  }
+#endif
+  check_back_end(target.device());
+  std::memcpy(address_of(target), seed, kSeedBytes);
+}
+
+Tensor rows_behind_seed(const Tensor& result, c10::SymIntArrayRef shape) {
+  return result.narrow_symint(0, kSeedBytes / result.element_size(), count_of(shape))
+      .view_symint(shape);
+}
+
+}  // namespace
+
+RowNumbers RowNumbers::allocate(const Tensor& like, c10::SymIntArrayRef shape,
+                                const Values& options) {
+  const at::ScalarType type = at::toOpMathType(like.scalar_type());
+  if (dropout_p_of(options) == 0) {
+    const Tensor rows = ops::allocate(like, shape, type);
+    return {rows, rows};
+  }
+  // A multiple of the seed's size, so that each of the results that vmap stacks starts aligned.
+  const auto in_seed = static_cast<int64_t>(kSeedBytes / c10::elementSize(type));
+  const c10::SymInt count = count_of(shape);
+  const Tensor result = ops::allocate(like, {count + count % in_seed + in_seed}, type);
+  if (like.is_meta()) return {result};
+  if (count % in_seed != 0) result[-1].zero_();
+  copy_seed(seed_of(options), result);
+  return {result, rows_behind_seed(result, shape)};
+}
+
+void take_row_numbers(Values& arguments, const char* name, c10::SymIntArrayRef shape) {
+  if (dropout_p_of(arguments) == 0 || !arguments.has(name)) return;
+  const Tensor result = arguments.tensor(name);
+  if (result.dim() != 1 || (shape.size() == 1 && known_equal(result.sym_size(0), shape[0]))) return;
+  const Tensor seed = result.narrow(0, 0, kSeedBytes / result.element_size()).contiguous();
+  arguments.set("seed", seed.view(at::kLong).select(0, 0));
+  arguments.set(name, rows_behind_seed(result, shape));
+}
+
+}  // namespace warpmax::ops

@@ -1,0 +1,262 @@
+// The softmax ops. Higher derivatives and the vmap rules are in Python.
+#include <ATen/OpMathType.h>
+
+#include "back_end.h"
+#include "checks.h"
+#include "op.h"
+#include "row_numbers.h"
+#include "softmax/call.h"
+
+namespace warpmax::ops {
+namespace {
+
+// `count` numbers of the working precision for each row.
+c10::SymDimVector per_row_shape(const Tensor& scores, int64_t count) {
+  c10::SymDimVector shape(scores.sym_sizes());
+  if (!shape.empty()) shape.pop_back();
+  shape.emplace_back(count);
+  return shape;
+}
+
+Tensor allocate_per_row(const Tensor& scores, int64_t count) {
+  return allocate(scores, per_row_shape(scores, count), at::toOpMathType(scores.scalar_type()));
+}
+
+bool has_adjacent_keys(const Tensor& tensor) {
+  return tensor.dim() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) == 1;
+}
+
+// A tensor whose keys are not adjacent is copied: into `result` if that can hold it, because the
+// kernels then work in place and nothing more is allocated.
+Tensor with_adjacent_keys(const Tensor& tensor, const Tensor& result = {}) {
+  if (has_adjacent_keys(tensor)) return tensor;
+  if (result.defined() && result.dtype() == tensor.dtype()) return result.copy_(tensor);
+  return tensor.contiguous();
+}
+
+// An input that shares memory with the result is safe only if each element is its own result.
+Tensor safe_from(const Tensor& result, const Tensor& input) {
+  if (!input.defined() || !input.is_alias_of(result)) return input;
+  const bool same = input.const_data_ptr() == result.const_data_ptr() &&
+                    input.sizes() == result.sizes() && input.strides() == result.strides() &&
+                    input.dtype() == result.dtype();
+  return same ? input : input.clone();
+}
+
+// Calls write() with `result`, or with a stand-in that has adjacent keys.
+template <class Write>
+void overwrite(const Tensor& result, const char* name, const Write& write) {
+  if (result.is_meta() || result.numel() == 0) return;
+  check_writable(result, name);
+  result.unsafeGetTensorImpl()->bump_version();
+  result.mutable_data_ptr();
+  const Tensor target = with_adjacent_keys(result);
+  write(target);
+  if (!target.is_same(result)) result.copy_(target);
+}
+
+void run_forward(const Tensor& x, const Values& options, const Tensor& y, const Tensor& stats) {
+  SoftmaxCall call(x, x.scalar_type(), y.scalar_type(), options);
+  call.bind(call.params.x, x);
+  call.bind(call.params.y, y);
+  call.bind(call.params.stats, stats);
+  call.forward();
+}
+
+struct Gradients {
+  Tensor x;
+  Tensor bias;
+  Tensor sink;
+};
+
+void run_backward(const Tensor& grad, const Tensor& saved, const Tensor& stats,
+                  const Values& options, at::ScalarType x_type, const Gradients& result) {
+  SoftmaxCall call(grad, x_type, grad.scalar_type(), options);
+  call.bind(call.params.grad_y, grad);
+  call.bind(stats.defined() ? call.params.x : call.params.y, saved);
+  call.bind(call.params.stats, stats);
+  call.bind(call.params.grad_x, result.x);
+  call.bind(call.params.grad_sink, result.sink);
+  if (!result.bias.defined()) return call.backward();
+
+  // A bias that is one number per row shifts all its scores alike, which only a sink notices.
+  if (result.bias.dim() == 0 || result.bias.size(-1) == 1) {
+    call.backward();
+    if (result.sink.defined()) result.bias.sub_(result.sink.sum_to_size(result.bias.sizes()));
+    return;
+  }
+
+  const Tensor row_dot = allocate_per_row(grad, 1);
+  const int64_t splits = warpmax::softmax::bias_grad_splits(result.bias.numel(), grad.numel());
+  at::DimVector shape{splits};
+  shape.append(result.bias.sizes().begin(), result.bias.sizes().end());
+  const Tensor partials = splits == 1 ? result.bias.unsqueeze(0) : result.bias.new_zeros(shape);
+  call.bind(call.params.row_dot, row_dot);
+  call.bind(call.grad_bias.sums, partials[0]);
+  call.grad_bias.splits = splits;
+  call.grad_bias.split_stride = result.bias.numel() * result.bias.element_size();
+  call.backward();
+  if (splits > 1) result.bias.copy_(partials.sum(0));
+}
+
+void check_stats(const Tensor& stats, const Tensor& x) {
+  TORCH_CHECK_VALUE(stats.scalar_type() == at::toOpMathType(x.scalar_type()) &&
+                        stats.device() == x.device() &&
+                        stats.sym_sizes() == c10::SymIntArrayRef(per_row_shape(x, 2)),
+                    "stats must be what warpmax::softmax returned for these scores");
+}
+
+// x's own type, or fp32 for a half type.
+void check_result_type(at::ScalarType x_type, at::ScalarType y_type) {
+  const bool half = x_type == at::kHalf || x_type == at::kBFloat16;
+  TORCH_CHECK_TYPE(y_type == x_type || (half && y_type == at::kFloat), "scores of ",
+                   name_of(x_type), " cannot have probabilities of ", name_of(y_type),
+                   "; the kernels keep the type, or widen a half type to torch.float32");
+}
+
+at::ScalarType type_or(const c10::IValue& type, const Tensor& like) {
+  return type.isNone() ? like.scalar_type() : type.toScalarType();
+}
+
+// Gives y, and row statistics if the options need them for the backward pass.
+Values softmax_op(const Values& arguments) {
+  const Tensor x = arguments.tensor("x");
+  const at::ScalarType y_type = type_or(arguments["dtype"], x);
+  check_floating(x, "x");
+  check_result_type(x.scalar_type(), y_type);
+  check_options(arguments, ScoresLike::of(x));
+
+  const Tensor y = allocate(x, x.sym_sizes(), y_type);
+  RowNumbers stats;
+  if (has_option_that(arguments, FromY::kFails))
+    stats = RowNumbers::allocate(x, per_row_shape(x, 2), arguments);
+  if (!x.is_meta() && x.numel() != 0) {
+    run_forward(with_adjacent_keys(x, y), arguments, y, stats.rows);
+  } else if (!x.is_meta() && stats.rows.defined()) {
+    stats.rows.zero_();
+  }
+  return {{"y", y}, {"stats", stats.result}};
+}
+
+Values softmax_in_place_op(const Values& arguments) {
+  const Tensor x = arguments.tensor("x");
+  check_floating(x, "x");
+  check_options(arguments, ScoresLike::of(x));
+  overwrite(x, "x", [&](const Tensor& target) {
+    Values options;
+    for (const auto& [name, value] : options_of(arguments))
+      options.set(name, value.isTensor() ? safe_from(target, value.toTensor()) : value);
+    run_forward(target, options, target, {});
+  });
+  return {};
+}
+
+// `saved` is x if `stats` is given, and y otherwise. Gives the gradients of x (if `wants_x`), of a
+// bias of `bias_shape` (if given) and of the sink, row by row (if there is one).
+Values softmax_backward_op(const Values& given) {
+  Values arguments = given;
+  const Tensor grad = arguments.tensor("grad");
+  const Tensor saved = arguments.tensor("saved");
+  take_row_numbers(arguments, "stats", per_row_shape(saved, 2));
+  const Tensor stats = arguments.tensor("stats");
+  const bool from_x = stats.defined();
+  const at::ScalarType x_type = from_x ? saved.scalar_type() : type_or(arguments["x_dtype"], saved);
+  const char* saved_name = from_x ? "x" : "y";
+  check_floating(saved, saved_name);
+  check_like(grad, "grad", saved, saved_name,
+             from_x ? std::nullopt : std::optional(saved.scalar_type()));
+  check_result_type(x_type, grad.scalar_type());
+  check_options(arguments, ScoresLike::of(saved));
+  if (from_x) check_stats(stats, saved);
+  TORCH_CHECK_VALUE(from_x || !(has_option_that(arguments, FromY::kFails) ||
+                                has_option_that(arguments, FromY::kIgnoresIt)),
+                    "without stats, the backward pass takes only a scale and a window");
+
+  Gradients result;
+  if (arguments.flag("wants_x")) result.x = allocate(saved, saved.sym_sizes(), x_type);
+  if (arguments.has("bias_shape")) {
+    const std::vector<c10::SymInt> shape = arguments["bias_shape"].toSymIntVector();
+    check_broadcasts(shape, "bias", saved.sym_sizes());
+    result.bias = allocate(saved, shape, at::toOpMathType(x_type));
+  }
+  if (arguments.has("sink")) result.sink = allocate_per_row(saved, 1);
+  if (!saved.is_meta()) {
+    if (result.bias.defined()) result.bias.zero_();
+    if (saved.numel() != 0) {
+      // The bias gradient reads `grad` after grad_x is written.
+      run_backward(with_adjacent_keys(grad, result.bias.defined() ? Tensor() : result.x),
+                   with_adjacent_keys(saved), from_x ? stats.contiguous() : Tensor(), arguments,
+                   x_type, result);
+    } else if (result.sink.defined()) {
+      result.sink.zero_();
+    }
+  }
+  return {{"grad_x", result.x}, {"grad_bias", result.bias}, {"sink_rows", result.sink}};
+}
+
+Values softmax_backward_into_op(const Values& arguments) {
+  const Tensor grad = arguments.tensor("grad");
+  const Tensor y = arguments.tensor("y");
+  const Tensor out = arguments.tensor("out");
+  check_floating(y, "y");
+  check_like(grad, "grad", y, "y", y.scalar_type());
+  check_like(out, "out", y, "y", y.scalar_type());
+  check_options(arguments, ScoresLike::of(y));
+  overwrite(out, "out", [&](const Tensor& target) {
+    run_backward(safe_from(target, with_adjacent_keys(grad)),
+                 safe_from(target, with_adjacent_keys(y)), {}, arguments, y.scalar_type(),
+                 {.x = target});
+  });
+  return {};
+}
+
+Values keep_for_softmax_backward(const Values& arguments, const Values& results) {
+  const Tensor x = arguments.tensor("x");
+  const bool from_x = results.has("stats");
+  Values kept{{"saved", from_x ? x : results.tensor("y")},
+              {"stats", results["stats"]},
+              {"x_dtype", x.scalar_type()}};
+  for (const auto& [name, value] :
+       options_of(arguments, from_x ? std::nullopt : std::optional(FromY::kTakesIt)))
+    kept.set(name, value);
+  if (arguments.has("bias")) kept.set("bias_shape", arguments.tensor("bias").sym_sizes());
+  // The second derivative reads the seed. vmap cannot view it, and never draws it twice.
+  if (!is_transformed()) take_row_numbers(kept, "stats", per_row_shape(x, 2));
+  return kept;
+}
+
+Values softmax_gradients(const Values& kept, const Values& grads, const Names& wanted) {
+  if (!grads.has("y")) return {};
+  Values arguments = kept;
+  arguments.set("grad", grads["y"]);
+  arguments.set("wants_x", contains(wanted, "x"));
+  if (!contains(wanted, "bias")) arguments.set("bias_shape", {});
+  const Values found = Op::named("softmax_backward")(std::move(arguments));
+  Values gradients{{"x", found["grad_x"]}, {"bias", found["grad_bias"]}};
+  if (contains(wanted, "sink")) gradients.set("sink", sum_per_head(found.tensor("sink_rows"), 3));
+  return gradients;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(warpmax, library) {
+  const std::string options = first_options_schema();
+  const std::string later = later_options_schema();
+  Op::define(
+      library, "softmax", "Tensor x" + options + ", ScalarType? dtype" + later, {"y", "stats"},
+      softmax_op,
+      Derivative{
+          {"x", "bias", "sink"}, {"y"}, nullptr, keep_for_softmax_backward, softmax_gradients});
+  Op::define(library, "softmax_",
+             "Tensor(a!) x, Tensor? hide, Tensor? bias, float scale, SymInt? left, SymInt? right, "
+             "bool top_left",
+             {}, softmax_in_place_op);
+  Op::define(library, "softmax_backward",
+             "Tensor grad, Tensor saved, Tensor? stats" + options +
+                 ", ScalarType? x_dtype, bool wants_x, SymInt[]? bias_shape" + later,
+             {"grad_x", "grad_bias", "sink_rows"}, softmax_backward_op);
+  Op::define(library, "softmax_backward_into", "Tensor grad, Tensor y, float scale, Tensor(a!) out",
+             {}, softmax_backward_into_op);
+}
+
+}  // namespace warpmax::ops

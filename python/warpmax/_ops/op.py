@@ -1,0 +1,56 @@
+"""An op, and the one choice of how to call it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import is_dtensor
+from .extension import native
+from .options import LAYOUTS, Arguments
+
+Results = dict[str, Any]  # by name; one that the call does not give is absent
+
+_is_compiling = torch.compiler.is_compiling
+_is_jit_tracing = torch._C._is_tracing
+_has_torch_function = torch.overrides.has_torch_function
+
+
+class Op:
+    """`torch.ops.warpmax.<name>`, with arguments and results by name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.overload = getattr(torch.ops.warpmax, name).default
+        self.native = native.Op.named(name)
+        self.defaults: Arguments = self.native.defaults
+        self.results: tuple[str, ...] = tuple(self.native.results)
+        self._scores = [name for name in self.defaults if name in ("x", "q", "grad", "saved")]
+        self._call_natively = self.native.call
+        flag = self.native.derivative and self.native.derivative.flag
+        self._if_traced = {flag: True} if flag else {}  # as it may be differentiated later
+
+    def __call__(self, arguments: Arguments) -> Results:
+        """The cheapest way that is still right. The native call deals with autograd."""
+        for name in self._scores:
+            if type(arguments[name]) is not Tensor and is_dtensor(arguments[name]):
+                from .._dtensor import rules
+
+                return rules.call(self, arguments, LAYOUTS)
+        if _is_compiling() or _is_jit_tracing() or _has_torch_function(tuple(arguments.values())):
+            arguments = {**arguments, **self._if_traced}
+            return self.named_results(self.overload(*self.in_order(arguments)))
+        return self._call_natively(arguments)
+
+    def in_order(self, arguments: Arguments) -> list[Any]:
+        return [arguments.get(name, default) for name, default in self.defaults.items()]
+
+    def named(self, values: Sequence[Any]) -> Arguments:
+        """The dispatcher leaves out last arguments that have their defaults."""
+        pairs = zip(self.defaults, values, strict=False)
+        return {name: value for name, value in pairs if value is not None}
+
+    def named_results(self, values: Sequence[Any] | None) -> Results:
+        pairs = zip(self.results, values or (), strict=True)
+        return {name: value for name, value in pairs if value is not None}

@@ -1,0 +1,37 @@
+"""What the ops' `torch.vmap` rules share. A rule gives its results with the samples first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .op import Op, Results
+from .options import Arguments
+
+Dims = dict[str, int]  # of the arguments that are mapped
+Rule = Callable[[int, Arguments, Dims], Results]
+
+
+def register(op: Op, rule: Rule) -> None:
+    def kernel(info: Any, dims: Any, *values: Any) -> Any:
+        mapped = {name: dim for name, dim in op.named(dims).items() if isinstance(dim, int)}
+        found = rule(info.batch_size, op.named(values), mapped)
+        if not op.results:
+            return None, None
+        results = tuple(found.get(name) for name in op.results)
+        return results, tuple(None if result is None else 0 for result in results)
+
+    torch.library.register_vmap(op.overload, kernel)
+
+
+def call(op: Op, arguments: Arguments) -> Results:
+    """With just the results that the arguments ask for."""
+    return op.named_results(op.overload(*op.in_order(arguments)))
+
+
+def by_loop(op: Op, samples: int, arguments: Arguments, dims: Dims) -> Results:
+    found = [
+        call(op, arguments | {name: arguments[name].select(dim, i) for name, dim in dims.items()})
+        for i in range(samples)
+    ]
+    return {name: torch.stack([results[name] for results in found]) for name in found[0]}
