@@ -9,32 +9,38 @@ from attention_accuracy import assert_attention, make_qkv
 from attention_cases import each_gpu_kernel
 
 import warpmax
-from warpmax import _ops
+from warpmax._attention import packing
+from warpmax._ops.attention import ATTENTION, BACKWARD
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
 @pytest.mark.parametrize("ragged", [False, True])
-def test_opcheck(device, ragged):
+def test_opcheck(device, ragged, dropout_p):
+    def opcheck(op, **more):
+        torch.library.opcheck(op.overload, op.in_order(given | more))
+
     qkv = [t.contiguous() for t in make_qkv(device, torch.float16, 2, 9, 9, 4, 2, 16)]
-    options = _ops.Options(sink=randn(4, device=device), scale=0.3, right=0)
-    packing = _ops.Packing()
+    given = {"sink": randn(4, device=device), "scale": 0.3, "right": 0, "wants_lse": True}
+    given |= {"dropout_p": dropout_p, "seed": torch.tensor(7, device=device)}
     if ragged:
-        offsets = torch.tensor([0, 5, 18], device=device)
-        qkv, packing = [t.flatten(0, 1) for t in qkv], (offsets, offsets, None, None, 13, 13)
-    shared = *qkv, *packing, *options, False
-    torch.library.opcheck(_ops.attention, (*shared, True, not ragged))
-    results = _ops.attention(*shared, True, False)[:3]
-    torch.library.opcheck(_ops.attention_backward, (*shared, *results, *results[:2], False))
-    torch.library.opcheck(_ops.attention, (shared[0].requires_grad_(), *shared[1:], True, False))
+        qkv, offsets = [t.flatten(0, 1) for t in qkv], torch.tensor([0, 5, 18], device=device)
+        given |= packing(qkv[0], offsets, offsets, 13, 13)
+    given |= dict(zip("qkv", qkv, strict=True))
+    opcheck(ATTENTION, wants_probs=not ragged)
+    results = ATTENTION(given)
+    opcheck(BACKWARD, **results, grad_out=results["out"], grad_lse=results["lse"])
+    opcheck(ATTENTION, q=given["q"].requires_grad_())
 
 
-def test_compile_with_dynamic_shapes(device):
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compile_with_dynamic_shapes(device, compiler):
     def both(q, k, v, hide, offsets):
         out, lse = warpmax.attention(q, k, v, hide=hide, causal=True, return_lse=True)
         flat = (t.flatten(0, 1) for t in (q, k, v))
         return out + 1, lse, warpmax.attention_varlen(*flat, offsets, offsets, *[q.shape[1]] * 2)
 
     torch.compiler.reset()
-    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend=compiler)
     for number, length in enumerate((20, 33, 150)):
         qkv = [t.contiguous() for t in make_qkv(device, torch.bfloat16, 2, length, length, 6, 3)]
         inputs = (
@@ -160,3 +166,30 @@ def test_memory_is_linear_in_the_length(backend, length):
     out = warpmax.attention(q, k, v, **options)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 * length
     assert_attention((out[:, -40:], None, None), q[:, -40:], k, v, **options)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("lengths", "ragged"),
+    [([1] * 8300, False), ([4] * 50_000, True), ([0] * 4000 + [3000], True), ([197] * 64, False)],
+    ids=["one token", "four tokens", "empty slots", "odd length"],
+)
+@each_gpu_kernel
+def test_the_backward_workspace_is_bounded_by_the_tokens(backend, lengths, ragged, deterministic):
+    torch.use_deterministic_algorithms(False)
+    tokens, heads, size = sum(lengths), 16, 128
+    q = torch.randn(tokens, heads, size, device=backend, dtype=torch.bfloat16, requires_grad=True)
+    if ragged:
+        offsets, longest = torch.tensor([0, *lengths], device=backend).cumsum(0), max(lengths)
+        packed = offsets, offsets, longest, longest
+        out = warpmax.attention_varlen(q, q, q, *packed, deterministic=deterministic)
+    else:
+        q = q.unflatten(0, (len(lengths), -1))
+        out = warpmax.attention(q, q, q, deterministic=deterministic)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    (grad,) = torch.autograd.grad(out, q, q.detach())
+    workspace = torch.cuda.max_memory_allocated() - before - 3 * q.nbytes
+    rounding = 8 * 2**20  # by the allocator
+    assert workspace <= heads * (tokens * (4 * size + 29) + 32 * len(lengths)) + rounding
+    assert grad.isfinite().all()

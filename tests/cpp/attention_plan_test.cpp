@@ -26,6 +26,25 @@ Params dense(int64_t batch, int64_t heads, int64_t key_heads, int64_t queries, i
   return params;
 }
 
+// The bound of docs/api.md.
+TEST(AttentionBackwardPlan, WorkspaceIsBoundedByTheTokens) {
+  const auto expect_bounded = [](const Params& params, int64_t tokens) {
+    for (const Kernel kernel : {Kernel::kSm90, Kernel::kSm80}) {
+      const int64_t bytes = make_backward_plan(params, {}, {kernel, 132}).workspace_bytes();
+      const int64_t per_head = tokens * (4 * 128 + 29) + 32 * params.size[kBatch];
+      EXPECT_LE(bytes, params.size[kHead] * per_head + 1024);
+    }
+  };
+  expect_bounded(dense(8300, 16, 16, 1, 1), 8300);
+  expect_bounded(dense(2, 16, 4, 4096, 100), 8192);
+  const int32_t offset = 0;
+  for (const auto& [sequences, tokens] : {std::pair{50'000, 200'000}, {4001, 3000}}) {
+    Params params = dense(sequences, 16, 16, 3000, 3000);
+    params.packed_queries = params.packed_keys = {{&offset}, {}, tokens};
+    expect_bounded(params, tokens);
+  }
+}
+
 // How often each row's key tiles are visited, by batch, head and query.
 std::map<std::tuple<int, int, int>, std::vector<int>> visits(const Params& params) {
   const Plan plan = make_plan(params, kHopper);

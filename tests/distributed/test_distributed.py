@@ -370,3 +370,21 @@ def test_example(pair, name):
     assert pair.run_script(EXAMPLES / name) == [
         f"rank {rank}: output and gradient match one process\n" for rank in range(2)
     ]
+
+
+def check_pytorchs_context_parallelism_is_refused(mesh):
+    from torch.distributed.tensor.experimental import context_parallel
+
+    q = randn(1, 2, 8, 4)
+    want = warpmax.scaled_dot_product_attention(q, q, q)
+    part = q.clone()
+    with (
+        context_parallel(mesh, buffers=[part], buffer_seq_dims=[2]),
+        pytest.raises(NotImplementedError, match="context_parallel"),
+    ):
+        warpmax.scaled_dot_product_attention(part, part, part)
+    assert torch.equal(warpmax.scaled_dot_product_attention(q, q, q), want)
+
+
+def test_pytorchs_context_parallelism_is_refused(pair):
+    pair.run(check_pytorchs_context_parallelism_is_refused)

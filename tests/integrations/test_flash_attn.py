@@ -2,9 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from attention_accuracy import assert_attention, make_qkv
+from attention_gradient_accuracy import assert_gradients
 
 from warpmax import _reference, flash_attn
 
@@ -134,3 +136,27 @@ def test_bad_input():
         flash_attn.flash_attn_qkvpacked_func(torch.zeros(1, 5, 2, 4, 8))
     with pytest.raises(ValueError, match=r"takes \[tokens, 2, heads, size\]"):
         flash_attn.flash_attn_varlen_kvpacked_func(q[0], k[0], None, None, 1, 1)
+
+
+def test_takes_what_flash_attn_takes():
+    q, k, v = make_qkv("cpu", torch.float32, 1, 20, 33)
+    slopes = torch.rand(2, requires_grad=True)
+    want = flash_attn.flash_attn_func(q, k, v, 0.0, 0.5, True, (7, 3), 9.0, slopes.detach())
+    for window in (torch.tensor([7, 3]), np.array([7, 3]), [torch.tensor(7), np.int32(3)]):
+        for causal in (1, np.True_, torch.tensor(True)):
+            numbers = 0, torch.tensor(0.5), causal, window, np.float32(9)
+            assert torch.equal(flash_attn.flash_attn_func(q, k, v, *numbers, slopes, None, 0), want)
+    assert torch.equal(
+        flash_attn.flash_attn_func(q, k, v, causal=None), flash_attn.flash_attn_func(q, k, v)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_dropout_divides_by_one_minus_the_given_rate(backend, dtype):
+    q, k, v = (t.requires_grad_() for t in make_qkv(backend, dtype, 2, 70, 90))
+    out, lse, probs = flash_attn.flash_attn_func(q, k, v, 0.17, return_attn_probs=True)
+    factor = (probs > 0).double() / 0.83
+    assert_attention((out, lse, None), q, k, v, factor)
+    grad = torch.randn_like(out)
+    got = dict(zip("qkv", torch.autograd.grad(out, (q, k, v), grad), strict=True))
+    assert_gradients([got], [grad], q.detach(), k.detach(), v.detach(), factor)
