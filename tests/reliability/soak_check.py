@@ -16,7 +16,9 @@ def _results(function, grad, arguments):
 def _is_near(got, want, eps):
     """Row by row, so that one wrong tile shows. The random cases hold the documented bounds."""
     sizes = want.norm(dim=-1)
-    return bool(((got - want).norm(dim=-1) <= 8 * eps * (sizes + 2 * sizes.mean())).all())
+    return bool(
+        ((got - want).norm(dim=-1) <= 8 * eps * (sizes + sizes.mean() + sizes.max() / 4)).all()
+    )
 
 
 def faults(function, reference, grad, arguments, repeats, unordered=()):
