@@ -46,6 +46,7 @@ endif()
 
 if(WARPMAX_WITH_CUDA)
   add_subdirectory(csrc/cuda)
+  add_subdirectory(csrc/c_api)
 endif()
 if(WARPMAX_PYTHON)
   # Reading PyTorch's headers is most of the work, so each of these targets is compiled as one file.

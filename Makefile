@@ -93,7 +93,7 @@ cpp-tests: build
 
 # Against an installed libwarpmax, as a user builds it. It exits with 77 where there is no GPU.
 c-example: cpp-tests
-	@if [ -d $(cmake_dir)/csrc/cuda/c_api ]; then \
+	@if [ -d $(cmake_dir)/csrc/c_api ]; then \
 	  printf '\n==> The C example\n' && \
 	  cmake --install $(cmake_dir) --prefix build/install && \
 	  cmake -G Ninja -S examples/c -B build/c-example -DCMAKE_PREFIX_PATH=$(abspath build/install) \

@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)  # at::parallel_for is inline, and serial without it
 
-add_library(warpmax_cpu STATIC attention.cpp matrix.cpp softmax.cpp)
-target_include_directories(warpmax_cpu INTERFACE ..)
+add_library(warpmax_cpu STATIC attention/entry.cpp attention/matrix.cpp softmax/entry.cpp)
+target_include_directories(warpmax_cpu PUBLIC ..)
 target_link_libraries(warpmax_cpu PUBLIC warpmax_headers torch_cpu_api OpenMP::OpenMP_CXX)
 
 # The baseline comes first, so that the linker takes shared inline functions from it.
@@ -14,7 +14,8 @@ set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mpref
 
 foreach(capability IN LISTS capabilities)
   set(kernels warpmax_cpu_${capability})
-  add_library(${kernels} OBJECT attention_kernels.cpp softmax_kernels.cpp)
+  add_library(${kernels} OBJECT attention/kernels.cpp softmax/kernels.cpp)
+  target_include_directories(${kernels} PRIVATE ..)
   target_compile_definitions(${kernels} PRIVATE CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   target_compile_options(${kernels} PRIVATE -Wno-psabi ${${capability}_flags})
   target_link_libraries(${kernels} PRIVATE warpmax_headers torch_cpu_api)

@@ -1,9 +1,9 @@
 // The rules of core/score_rules.h, in order, for one row and a vector at a time.
 #pragma once
 
-#include "vectors.h"
-#include "warpmax/core/score_params.h"
-#include "warpmax/core/score_rules.h"
+#include "cpu/vectors.h"
+#include "warpmax/score/options.h"
+#include "warpmax/score/rules.h"
 
 namespace warpmax {
 inline namespace CPU_CAPABILITY {

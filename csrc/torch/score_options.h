@@ -5,8 +5,8 @@
 #include <c10/util/FunctionRef.h>
 
 #include "values.h"
-#include "warpmax/core/band.h"
-#include "warpmax/core/score_params.h"
+#include "warpmax/score/band.h"
+#include "warpmax/score/options.h"
 
 namespace warpmax::ops {
 

@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
-#include "warpmax/attention/backward/work.h"
-#include "warpmax/attention/unused_rows.h"
+#include "warpmax/attention/schedule/key_work.h"
+#include "warpmax/attention/schedule/unused_rows.h"
 
 namespace warpmax::attention {
 namespace {
@@ -232,16 +232,16 @@ TEST(AttentionPlan, LongCallsPackHeadsUnlessThatAddsTilesOrSlowsABias) {
 }
 
 TEST(AttentionPlan, SumsAreRoundedEarlyOnlyWhereAWarpIsFreeAndTheirTermsCanBeCounted) {
-  const auto rounds_early = [](const Params& params, const Gradients& grad = {}) {
-    return make_backward_plan(params, grad, kHopper).rounds_early;
+  const auto converts_dq_early = [](const Params& params, const Gradients& grad = {}) {
+    return make_backward_plan(params, grad, kHopper).converts_dq_early;
   };
   char data = 0;
   Params params = dense(2, 4, 4, 512, 512);
-  EXPECT_TRUE(rounds_early(params));
-  EXPECT_FALSE(rounds_early(params, {.bias = {&data}}));
-  EXPECT_FALSE(make_backward_plan(params, {}, {Kernel::kSm80, 108}).rounds_early);
+  EXPECT_TRUE(converts_dq_early(params));
+  EXPECT_FALSE(converts_dq_early(params, {.bias = {&data}}));
+  EXPECT_FALSE(make_backward_plan(params, {}, {Kernel::kSm80, 108}).converts_dq_early);
   params.hide.data = &data;
-  EXPECT_FALSE(rounds_early(params));
+  EXPECT_FALSE(converts_dq_early(params));
 }
 
 TEST(AttentionPlan, GroupedHeadsMixFewerPlanesOfALongCausalBackwardPass) {

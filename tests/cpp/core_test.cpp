@@ -3,8 +3,8 @@
 
 #include <limits>
 
-#include "warpmax/core/band.h"
-#include "warpmax/core/probability.h"
+#include "warpmax/score/band.h"
+#include "warpmax/score/probability.h"
 
 namespace warpmax {
 namespace {

@@ -1,5 +1,5 @@
 // Philox and the dropout rule.
-#include "warpmax/core/dropout.h"
+#include "warpmax/softmax/plan/dropout.h"
 
 #include <gtest/gtest.h>
 

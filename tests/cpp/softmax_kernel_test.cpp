@@ -11,7 +11,7 @@
 
 #include "device_array.h"
 #include "warpmax/softmax/cuda.h"
-#include "warpmax/softmax/kernel_args.h"
+#include "warpmax/softmax/plan/kernel_args.h"
 
 namespace warpmax::softmax {
 namespace {

@@ -5,8 +5,8 @@
 #include <array>
 #include <vector>
 
-#include "warpmax/softmax/bias_grad_params.h"
-#include "warpmax/softmax/kernel_args.h"
+#include "warpmax/softmax/plan/bias_grad_params.h"
+#include "warpmax/softmax/plan/kernel_args.h"
 
 namespace warpmax::softmax {
 namespace {

@@ -94,9 +94,9 @@ def sanitize(tool, group, limit):
     if tool != "initcheck":  # which has to see what PyTorch's kernels write
         command += ["--kernel-name", "kns=warpmax"]
     elif group in HOPPER_GROUPS:
-        # initcheck does not see TMA's stores, so it would report all that follows from the sums
-        # of q's gradient. "attention-sm80" checks the kernel that reads those.
-        command += ["--kernel-name-exclude", "kns=round_query_sums"]
+        # initcheck does not see TMA's stores, so it would report all that follows from dQ's
+        # accumulator. "attention-sm80" checks the kernel that reads those.
+        command += ["--kernel-name-exclude", "kns=convert_dq"]
         command += ["--check-api-memory-access", "no"]
         if group == "crowded":  # where the main kernel has time to read them; see "attention"
             command += ["--kernel-name-exclude", "kns=sm908backward"]

@@ -1,7 +1,7 @@
 #include "attention/call.h"
 
 #include "back_end.h"
-#include "cpu/attention.h"
+#include "cpu/attention/entry.h"
 #ifdef WARPMAX_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/inputs.h"
-#include "warpmax/attention/params.h"
+#include "warpmax/attention/plan/params.h"
 
 namespace warpmax::ops {
 

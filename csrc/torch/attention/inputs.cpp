@@ -1,7 +1,7 @@
 #include "attention/inputs.h"
 
 #include "checks.h"
-#include "warpmax/attention/params.h"
+#include "warpmax/attention/plan/params.h"
 
 namespace warpmax::ops {
 namespace {

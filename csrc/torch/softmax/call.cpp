@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "back_end.h"
-#include "cpu/softmax.h"
+#include "cpu/softmax/entry.h"
 #ifdef WARPMAX_WITH_CUDA
 #include "warpmax/softmax/cuda.h"
 #endif

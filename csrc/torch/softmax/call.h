@@ -4,7 +4,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "score_options.h"
-#include "warpmax/softmax/bias_grad_params.h"
+#include "warpmax/softmax/plan/bias_grad_params.h"
 
 namespace warpmax::ops {
 

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "warpmax/attention/backward/plan.h"
+#include "warpmax/attention/plan/backward.h"
 
 namespace warpmax::attention::cuda_backend {
 

@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "warpmax/softmax/bias_grad_params.h"
-#include "warpmax/softmax/plan.h"
+#include "warpmax/softmax/plan/bias_grad_params.h"
+#include "warpmax/softmax/plan/plan.h"
 
 namespace warpmax::softmax::cuda_backend {
 

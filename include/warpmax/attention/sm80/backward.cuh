@@ -1,14 +1,18 @@
-// Attention backward with mma.sync. A block keeps the gradients of a tile of keys and values in
-// registers. Its warps trade a step's scores through shared memory, to multiply them transposed.
+// Attention backward with mma.sync. A block keeps dK and dV of a tile of keys in registers. Its
+// warps trade a step's P and dS through shared memory, to multiply them transposed.
 #pragma once
 
 #include <cuda/std/array>
 
-#include "warpmax/attention/backward/results.cuh"
-#include "warpmax/attention/backward/tile_gradients.cuh"
-#include "warpmax/attention/sm80/shared_tile.cuh"
+#include "warpmax/attention/tile/gradient_results.cuh"
+#include "warpmax/attention/tile/gradients.cuh"
+#include "warpmax/mma/shared_tile.cuh"
 
 namespace warpmax::attention::sm80 {
+
+using mma::kThreads;
+using mma::kWarps;
+using mma::SharedTile;
 
 template <class Traits>
 struct BackwardTiles {
@@ -23,8 +27,8 @@ struct BackwardTiles {
   Tokens grad_out;
   Tokens k;
   Tokens v;
-  Scores weights;
-  Scores score_grads;
+  Scores p;
+  Scores ds;
   KeyWork item;
   QueryStep steps[2];
   uint32_t claimed;
@@ -110,11 +114,11 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     load_step(tiles.steps[0]);
   }
 
-  Sums grad_k = {};
-  Sums grad_v = {};
+  Sums dk = {};
+  Sums dv = {};
   for (int parity = 0; has_next; parity ^= 1) {
     ptx::await_copies();
-    ptx::sync_threads();  // the step and its rows are here, and the last scores have been read
+    ptx::sync_threads();  // the step and its rows are here, and the last dS has been read
     const QueryStep& step = tiles.steps[parity];
     const auto row = [&](int part) { return first_row + part * kWarpRows; };
     const auto rules = for_parts<kScoreParts>([&](int p) {
@@ -125,6 +129,8 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
       return LaneTerms(args.short_terms_of<float>(step.work), step.work, row(p),
                        fresh_lane_index());
     });
+
+    // S = Q·Kᵀ and dP = dO·Vᵀ
     Fragment<float, kOwnKeys> scores[kScoreParts] = {};
     Fragment<float, kOwnKeys> grads[kScoreParts] = {};
     multiply_keys(tiles.q, first_row, tiles.k, scores, own_key);
@@ -132,45 +138,49 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     if (!Traits::kGeneral) multiply_keys(tiles.grad_out, first_row, tiles.v, grads, own_key);
     WARPMAX_UNROLL
     for (int p = 0; p < kScoreParts; ++p) {
-      const auto own_grads = [&] { return Own{tiles.score_grads, row(p), own_key}; };
-      rules[p].find_scores(scores[p], own_grads());
+      const auto own_ds = [&] { return Own{tiles.ds, row(p), own_key}; };
+      // P = exp(options(S) − lse)
+      rules[p].find_scores(scores[p], own_ds());
       rules[p].find_probabilities(scores[p], terms[p]);
       uint32_t weights[kOwnKeys / 4];
       pack_weights<T>(scores[p], weights);
       rules[p].drop(weights);
-      Own{tiles.weights, row(p), own_key}.store(weights);
+      Own{tiles.p, row(p), own_key}.store(weights);
 
+      // dS = P ∘ (dP − Δ)
       if (Traits::kGeneral) multiply_keys(tiles.grad_out, first_row, tiles.v, grads, own_key);
-      rules[p].find_score_gradients(scores[p], grads[p], terms[p]);
-      rules[p].pass_through_options(grads[p], own_grads());
-      own_grads().store(grads[p]);
+      rules[p].find_ds(scores[p], grads[p], terms[p]);
+      rules[p].pass_through_options(grads[p], own_ds());
+      own_ds().store(grads[p]);
     }
-    ptx::sync_threads();  // all the scores are written
+    ptx::sync_threads();  // P and dS are written
 
-    multiply_scores<true>(tiles.weights, first_token, tiles.grad_out, own_column, grad_v);
-    multiply_scores<true>(tiles.score_grads, first_token, tiles.q, own_column, grad_k);
+    // dV += Pᵀ·dO and dK += dSᵀ·Q
+    multiply_scores<true>(tiles.p, first_token, tiles.grad_out, own_column, dv);
+    multiply_scores<true>(tiles.ds, first_token, tiles.q, own_column, dk);
     has_next = queries.advance(args, item);
     ptx::sync_threads();  // the rows have been read
     if (has_next) load_step(tiles.steps[parity ^ 1]);
 
-    Sums grad_q = {};
-    multiply_scores<false>(tiles.score_grads, first_token, tiles.k, own_column, grad_q);
-    const Turn turn(args, step, kTokens);
-    turn.await(args, warp);
+    // dQ += dS·K
+    Sums dq = {};
+    multiply_scores<false>(tiles.ds, first_token, tiles.k, own_column, dq);
+    const DqOrder order(args, step, kTokens);
+    order.await(args, warp);
     const TileRows rows = args.rows_of(step.work);
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
-      with_query_sums(args, rows, Traits::kHeadSize, first_token + p * kWarpRows, own_column,
-                      [&](auto sums) { sums.add(grad_q[p]); });
+      with_dq_rows(args, rows, Traits::kHeadSize, first_token + p * kWarpRows, own_column,
+                   [&](auto target) { target.add(dq[p]); });
     }
-    turn.pass(args, warp);
+    order.pass(args, warp);
   }
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
     const int key = item.key + first_token + p * kWarpRows;
     const int keys = item.work.keys.length - key;
-    store_key_gradient<T>(args, true, item.work.key_token(key), keys, own_column, grad_k[p]);
-    store_key_gradient<T>(args, false, item.work.key_token(key), keys, own_column, grad_v[p]);
+    store_dkv<T>(args, true, item.work.key_token(key), keys, own_column, dk[p]);
+    store_dkv<T>(args, false, item.work.key_token(key), keys, own_column, dv[p]);
   }
 }
 

@@ -2,11 +2,15 @@
 // values while it multiplies the keys, and the next keys while it multiplies the values.
 #pragma once
 
-#include "warpmax/attention/results.cuh"
-#include "warpmax/attention/sm80/shared_tile.cuh"
-#include "warpmax/attention/tile_rules.cuh"
+#include "warpmax/attention/tile/results.cuh"
+#include "warpmax/attention/tile/rules.cuh"
+#include "warpmax/mma/shared_tile.cuh"
 
 namespace warpmax::attention::sm80 {
+
+using mma::kThreads;
+using mma::kWarps;
+using mma::SharedTile;
 
 template <class Traits>
 struct Tiles {
@@ -80,6 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   Fragment<float, Traits::kValueSize> out[kParts] = {};
   while (has_next) {
     const KeyTile tile = next;
+    // S = Q·Kᵀ
     ptx::await_copies();
     ptx::sync_threads();  // the keys are here, and the last values have been read
     tiles.load_values(args, tile.key);
@@ -91,6 +96,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     ptx::sync_threads();  // the values are here, and the keys have been read
     if (has_next) tiles.load_keys(args, next.key);
 
+    // S = options(S), m = max(m, max S), P = exp(S − m) and l += sum P
     uint32_t weights[kParts][kKeys / 4];
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
@@ -103,7 +109,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       pack_weights<T>(scores[p], weights[p]);
       rules.drop(weights[p]);
     }
-    // The widest kernel spills if ptxas overlaps the exponentials with these products.
+
+    // O += P·V. The widest kernel spills if ptxas overlaps the exponentials with these products.
     if (kParts == 2 && Traits::kValueSize == 128) ptx::finish_first(softmax[kParts - 1].checksum());
     multiply_values(weights, tiles.v, out);
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "warpmax/attention/sm90/panels.cuh"
-#include "warpmax/attention/tile_rules.cuh"
+#include "warpmax/attention/tile/rules.cuh"
 #include "warpmax/ptx/mma.cuh"
 
 namespace warpmax::attention::sm90 {

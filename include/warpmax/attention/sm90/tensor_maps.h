@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "warpmax/attention/work.h"
+#include "warpmax/attention/schedule/work.h"
 
 namespace warpmax::attention::sm90 {
 

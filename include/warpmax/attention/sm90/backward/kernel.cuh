@@ -1,32 +1,32 @@
 // Attention backward on Hopper: a persistent block whose warps have the roles in pipeline.cuh.
 #pragma once
 
-#include "warpmax/attention/sm90/backward/adder.cuh"
-#include "warpmax/attention/sm90/backward/alternating_scorer.cuh"
-#include "warpmax/attention/sm90/backward/bias_adder.cuh"
-#include "warpmax/attention/sm90/backward/lone_scorer.cuh"
+#include "warpmax/attention/sm90/backward/dbias_writer.cuh"
+#include "warpmax/attention/sm90/backward/dkv_warpgroup.cuh"
+#include "warpmax/attention/sm90/backward/dq_converter.cuh"
+#include "warpmax/attention/sm90/backward/dq_writer.cuh"
+#include "warpmax/attention/sm90/backward/ds_ping_pong.cuh"
+#include "warpmax/attention/sm90/backward/ds_pipelined.cuh"
 #include "warpmax/attention/sm90/backward/producer.cuh"
-#include "warpmax/attention/sm90/backward/rounder.cuh"
-#include "warpmax/attention/sm90/backward/summer.cuh"
 
 namespace warpmax::attention::sm90::backward {
 
 // The usual sets of options have loops of their own.
-template <class Traits, class Scorer>
-WARPMAX_DEVICE void run_scorer(Scorer scorer, Options options, bool drops_all) {
+template <class Traits, class DsWarpgroup>
+WARPMAX_DEVICE void run_ds_warpgroup(DsWarpgroup warpgroup, Options options, bool drops_all) {
   if constexpr (Traits::kGeneral) {
     switch (options) {
-      case kMask: return scorer.template run<kMask>();
+      case kMask: return warpgroup.template run<kMask>();
       case kMask | kDropout:
         if (drops_all) break;  // which only the factor says, and this loop leaves that out
-        return scorer.template run<kMask | kDropout>();
-      case kMask | kStagedBias: return scorer.template run<kMask | kStagedBias>();
+        return warpgroup.template run<kMask | kDropout>();
+      case kMask | kStagedBias: return warpgroup.template run<kMask | kStagedBias>();
       case kMask | kDropout | kStagedBias:
-        return scorer.template run<kMask | kDropout | kStagedBias>();
+        return warpgroup.template run<kMask | kDropout | kStagedBias>();
       default: break;
     }
   }
-  scorer.template run<kOptionsOf<Traits>>();
+  warpgroup.template run<kOptionsOf<Traits>>();
 }
 
 template <class Traits>
@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
   static_assert(sizeof(Shared) <= 227 * 1024);
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const bool has_bias_adder = BiasAdder<Traits>::is_needed(args, maps.bias_rows);
-  if (threadIdx.x == 0) shared.init_barriers(has_bias_adder);
+  const bool has_dbias_writer = DbiasWriter<Traits>::is_needed(args, maps.bias_rows);
+  if (threadIdx.x == 0) shared.init_barriers(has_dbias_writer);
   if constexpr (Shared::kHasPartner) {
     __cluster_barrier_arrive();
     __cluster_barrier_wait();  // both blocks' barriers exist
@@ -45,30 +45,31 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     ptx::sync_threads();  // the barriers exist
   }
 
-  constexpr int kFirstSummer = 4 + 4 * Shared::kScorers;
+  constexpr int kFirstDkvWarp = 4 + 4 * Shared::kDsWarpgroups;
   const int warp = warp_index();
   if (warp < 4) {
     ptx::give_up_registers<Shared::kProducerRegisters>();
     if (warp == 0) {
       Producer<Traits>(args, maps, shared).run();
     } else if (warp == 3) {
-      if (has_bias_adder) {
-        BiasAdder<Traits>::run(args, shared);
-      } else if constexpr (Shared::kAdders > 0) {
-        if (args.rounds_early) run_rounder(args, shared);
+      if (has_dbias_writer) {
+        DbiasWriter<Traits>::run(args, shared);
+      } else if constexpr (Shared::kDqWriters > 0) {
+        if (args.converts_dq_early) run_dq_converter(args, shared);
       }
-    } else if constexpr (Shared::kAdders > 0) {
-      run_adder(args, shared, warp - 1);
+    } else if constexpr (Shared::kDqWriters > 0) {
+      run_dq_writer(args, shared, warp - 1);
     }
-  } else if (warp < kFirstSummer) {
+  } else if (warp < kFirstDkvWarp) {
     ptx::take_registers<Shared::kWarpgroupRegisters>();
-    using Scorer =
-        std::conditional_t<Shared::kScorers == 1, LoneScorer<Traits>, AlternatingScorer<Traits>>;
-    run_scorer<Traits>(Scorer(args, maps.bias_rows, shared, warp - 4),
-                       options_of(args, maps.bias_rows != 0), args.kept_scale.as<float>() == 0);
+    using DsWarpgroup =
+        std::conditional_t<Shared::kDsWarpgroups == 1, PipelinedDs<Traits>, PingPongDs<Traits>>;
+    run_ds_warpgroup<Traits>(DsWarpgroup(args, maps.bias_rows, shared, warp - 4),
+                             options_of(args, maps.bias_rows != 0),
+                             args.kept_scale.as<float>() == 0);
   } else {
     ptx::take_registers<Shared::kWarpgroupRegisters>();
-    Summer<Traits>(args, shared, warp - kFirstSummer).run();
+    DkvWarpgroup<Traits>(args, shared, warp - kFirstDkvWarp).run();
   }
 }
 

@@ -1,22 +1,22 @@
-// What the backward pass's warps share. Work is one stream of steps across all of a block's items,
-// and a step passes through these roles, each with warps of its own:
+// What the backward pass's warps share. An item is a tile of K and V, and each of its steps a tile
+// of Q and dO. A block's items make one stream of steps, and a step passes through these roles:
 //
-//   the producer loads a tile of queries, and at an item's first step its keys and values;
-//   a scorer works out the weights, the scores' gradients and their share of the gradient of q;
-//   the summers add the first two's products to the gradients of v and k, which they keep;
-//   an adder sends the third to its sums in global memory;
-//   the bias adder adds the second to the gradient of a staged bias.
+//   the producer     loads Q and dO, and at an item's first step K and V
+//   a dS warpgroup   S = Q·Kᵀ,  P = exp(S − lse),  dP = dO·Vᵀ,  dS = P ∘ (dP − Δ),  dQ = dS·K
+//   dKV warpgroups   dV += Pᵀ·dO and dK += dSᵀ·Q, which stay in their registers
+//   a dQ writer      adds dQ to its accumulator in global memory
+//   the dBias writer adds dS to the gradient of a staged bias
 //
-// Where the bias adder's warp is free, it is the rounder, which follows no steps.
+// Where the last is not needed, its warp converts finished tiles of dQ, and follows no steps.
 //
 // At head size 256, two partner blocks take the same steps, each with half of the keys. They read
-// each other's gradients of the scores, and each works out half the columns of the gradient of q.
-// That halves the additions to its sums, whose rate in L2 would be the limit.
+// each other's dS, and each works out half the columns of dQ. That halves the additions to its
+// accumulator, whose rate in L2 would be the limit.
 #pragma once
 
-#include "warpmax/attention/backward/results.cuh"
-#include "warpmax/attention/sm80/shared_tile.cuh"
 #include "warpmax/attention/sm90/panels.cuh"
+#include "warpmax/attention/tile/gradient_results.cuh"
+#include "warpmax/mma/shared_tile.cuh"
 #include "warpmax/ptx/barrier.cuh"
 #include "warpmax/ptx/remote.cuh"
 
@@ -39,12 +39,16 @@ struct Maps : TensorMaps {
 inline constexpr int kSlots = 4;
 
 // Named barriers, each within one warpgroup.
-inline constexpr int kScorerBarrier = 1;
-inline constexpr int kSummerBarrier = 2;
+inline constexpr int kDsBarrier = 1;
+inline constexpr int kDkvBarrier = 2;
 
 WARPMAX_DEVICE uint32_t partner_block() { return __clusterRelativeBlockRank() ^ 1; }
 
 // Something that happens once in every step. It has happened in the steps before the first.
+//
+// Step t shares a barrier with t − 4 and t + 4, so awaiting it is safe on two conditions, and each
+// event below says why they hold. Early: the waiter knows that t − 4 has happened, as it does if it
+// awaits every step or every other. Late: t + 4 cannot happen until the waiter has moved on.
 class StepEvent {
  public:
   WARPMAX_DEVICE void init(int arrivals) {
@@ -81,22 +85,30 @@ class StepEvent {
   ptx::SharedBarrier barriers_[kSlots];
 };
 
-struct AdderState {
-  StepEvent sums_written;
-  StepEvent sums_read;
+struct DqWriterState {
+  // A step's dQ is in shared memory. Its writer awaits every other step, and the buffer is not
+  // filled again until that writer has `sent` it.
+  StepEvent staged;
+  // TMA has read it. A dS warpgroup awaits this for each of its steps before it stages the next.
+  StepEvent sent;
 };
 
+// Both blocks run, as they are a cluster. Each awaits all that the other signals before it ends.
 struct PartnerState {
   alignas(16) uint32_t claims[2][4];  // the numbers of the last items
-  StepEvent claimed;                  // by claim, not by step
-  StepEvent wrote;                    // its gradients of the scores
-  StepEvent read;                     // this block's
+  // By claim, not by step. Each producer signals and then awaits, so neither gets two ahead, and
+  // `claims` is read before it is reused.
+  StepEvent claimed;
+  // The partner has written its dS, and has read ours. Every step is awaited, and each block writes
+  // the next dS only once the last is read.
+  StepEvent wrote;
+  StepEvent read;
 
-  // Each scorer warp's, for a step whose QueryStep it has given up.
+  // Each dS warp's, for a step whose QueryStep it has given up.
   struct {
-    Turn turn;
+    DqOrder order;
     TileRows rows;
-  } sums_targets[4];
+  } dq_targets[4];
 };
 
 template <class Traits>
@@ -106,25 +118,25 @@ struct Pipeline {
   static constexpr int kBlocks = blocks_sharing_keys(kSize);
   static constexpr bool kHasPartner = kBlocks == 2;
   static constexpr int kKeys = Traits::kKeys / kBlocks;  // this block's
-  static constexpr int kSumColumns = kSize / kBlocks;    // of the gradient of q
+  static constexpr int kDqColumns = kSize / kBlocks;
   static_assert(kRows == ptx::kWarpgroupRows && kKeys * kSize <= 128 * 128);
 
-  // Warpgroups. Scorers take steps in turn, and so do the adders, which are single warps.
-  static constexpr int kSummers = kKeys * kSize > 64 * 128 ? 2 : 1;
-  static constexpr int kScorers = 3 - kSummers;
+  // Two dS warpgroups take every other step, and so do the dQ writers, which are single warps.
+  static constexpr int kDkvWarpgroups = kKeys * kSize > 64 * 128 ? 2 : 1;
+  static constexpr int kDsWarpgroups = 3 - kDkvWarpgroups;
   static constexpr int kThreads = 4 * ptx::kWarpgroupThreads;
   static constexpr int kWarpgroupRegisters = 160;
   static constexpr int kProducerRegisters = 32;
-  // With no room to leave the gradient of q in, a scorer adds it itself.
-  static constexpr int kAdders = kHasPartner ? 0 : 2;
+  // With no room to stage dQ in, the dS warpgroup adds it itself.
+  static constexpr int kDqWriters = kHasPartner ? 0 : 2;
 
   static constexpr int kPanels = kSize / kPanelColumns;
-  static constexpr int kPartnerPanels = kHasPartner ? kSumColumns / kPanelColumns : 0;
+  static constexpr int kPartnerPanels = kHasPartner ? kDqColumns / kPanelColumns : 0;
   static constexpr int kQueryBytes = kPanels * kRows * kRowBytes;
   static constexpr int kKeyPanelBytes = kKeys * kRowBytes;
   static constexpr int kBiasPanels = Traits::kGeneral ? kKeys / kPanelColumns : 0;
-  static constexpr int kSumBytes = kAdders > 0 ? kRows* kSize * sizeof(float) : 0;
-  using Scores = sm80::SharedTile<typename Traits::T, kRows, kKeys>;
+  static constexpr int kDqBytes = kDqWriters > 0 ? kRows* kSize * sizeof(float) : 0;
+  using Scores = mma::SharedTile<typename Traits::T, kRows, kKeys>;
 
   struct Stage {
     char q[kQueryBytes];
@@ -141,21 +153,21 @@ struct Pipeline {
     WARPMAX_DEVICE char* partners() { return k + kPanels * kKeyPanelBytes; }
   };
 
-  // A scorer's.
+  // A dS warpgroup's.
   struct Results {
-    Scores weights;
-    Scores score_grads;
+    Scores p;  // after dropout
+    Scores ds;
 
-    // Until a lane writes its weights, their first bytes hold which of them dropout keeps.
+    // Until a lane writes its P, the first bytes hold which scores dropout keeps.
     WARPMAX_DEVICE FragmentBits<kKeys>& kept(int first_row, int lane) {
-      return reinterpret_cast<FragmentBits<kKeys>*>(&weights.at(first_row, 0))[lane];
+      return reinterpret_cast<FragmentBits<kKeys>*>(&p.at(first_row, 0))[lane];
     }
   };
 
   // The pool has the stages, each with its bias if that is staged, and then a second slot for keys
   // if there is room left.
   static constexpr int kPoolBytes =
-      224 * 1024 - sizeof(Keys) - kScorers * (sizeof(Results) + kSumBytes);
+      224 * 1024 - sizeof(Keys) - kDsWarpgroups * (sizeof(Results) + kDqBytes);
 
   static WARPMAX_INLINE constexpr int stage_bytes(bool has_bias) {
     return sizeof(Stage) + (has_bias ? kBiasPanels * kRows * kRowBytes : 0);
@@ -171,47 +183,56 @@ struct Pipeline {
 
   alignas(1024) char pool[kPoolBytes];
   Keys first_key_slot;
-  Results scorer_results[kScorers];
-  float scorer_sums[kScorers][larger<int>(kSumBytes / sizeof(float), 4)];
+  Results p_and_ds[kDsWarpgroups];
+  float staged_dq[kDsWarpgroups][larger<int>(kDqBytes / sizeof(float), 4)];
   ShortTerms<float> step_terms[kSlots][kRows];
   QueryStep steps[kSlots];
   KeyWork item;  // the producer's
 
-  ptx::SharedBarrier last_item_loaded;
-  // By item, and not by slot of keys: a scorer skips items, and a parity says nothing to one who
-  // has missed the phase before. Four items back, that phase is over, as its step is `finished`.
+  ptx::SharedBarrier last_item_loaded;  // it has one phase, which is tested and never awaited
+  // K and V, by item. A dS warpgroup can skip an item, so it cannot go by the slot's last phase.
+  // But an item's first step is `loaded` only after the step four before is `finished`, and with it
+  // the keys four items before. The item four later needs this one's steps to be finished.
   StepEvent keys_loaded;
-  StepEvent loaded;  // the stage, its terms and the QueryStep
-  StepEvent drawn;   // Results::kept()
-  StepEvent weights_written;
-  StepEvent score_grads_written;
-  StepEvent finished;  // with the stage and the summers' products; at an item's end, with the keys
-  StepEvent bias_added;
-  // A block has adders or a partner, and shared memory has no room for both's.
+  // The stage, its terms and the QueryStep. Each role awaits every step or every other, and the
+  // producer reuses them only once all of those have `finished`.
+  StepEvent loaded;
+  // Every role is done with the stage, the dKV warpgroups with P and dS, and at an item's end all
+  // with K and V. The producer awaits each step in order, before it loads the one that could pass
+  // it. A dS warpgroup awaits its own last step, and is needed for the next.
+  StepEvent finished;
+  // These four are awaited for every step. The next that could pass one of the first three needs
+  // its waiter to have `finished`. The dBias writer does that early, but dS is not written again
+  // until `dbias_added`, whose next phase needs that dS.
+  StepEvent drawn;  // Results::kept()
+  StepEvent p_written;
+  StepEvent ds_written;
+  StepEvent dbias_added;
+  // A block has dQ writers or a partner, and shared memory has no room for both.
   union {
-    AdderState adders;
+    DqWriterState dq_writers;
     PartnerState partner;
   };
 
   // Which of the partners this block is.
   static WARPMAX_DEVICE int part() { return kHasPartner ? __clusterRelativeBlockRank() : 0; }
 
-  WARPMAX_DEVICE void init_barriers(bool has_bias_adder) {
+  WARPMAX_DEVICE void init_barriers(bool has_dbias_writer) {
     keys_loaded.init(1);
     last_item_loaded.init(1);
     loaded.init(1);
     drawn.init(4);
-    weights_written.init(4);
-    score_grads_written.init(4);
-    finished.init(4 + 4 * kSummers + (kAdders > 0 ? 1 : 0) + (has_bias_adder ? 1 : 0));
-    bias_added.init(1);
+    p_written.init(4);
+    ds_written.init(4);
+    finished.init(4 + 4 * kDkvWarpgroups + (kDqWriters > 0 ? 1 : 0) + (has_dbias_writer ? 1 : 0));
+    dbias_added.init(1);
     if constexpr (kHasPartner) {
       partner.claimed.init(1);
       partner.wrote.init(4);
       partner.read.init(4);
     } else {
-      adders.sums_written.init(4);
-      adders.sums_read.init(1);
+      dq_writers.staged.init(4);
+      dq_writers.sent.init(1);
     }
     ptx::publish_shared();
   }
@@ -222,8 +243,8 @@ struct Pipeline {
 
   WARPMAX_DEVICE Keys& keys(uint32_t flags) { return *(&first_key_slot - key_slot(flags)); }
   WARPMAX_DEVICE ShortTerms<float>* terms(uint32_t step) { return step_terms[step % kSlots]; }
-  WARPMAX_DEVICE Results& results(uint32_t step) { return scorer_results[step % kScorers]; }
-  WARPMAX_DEVICE float* sums(uint32_t step) { return scorer_sums[step % kScorers]; }
+  WARPMAX_DEVICE Results& results(uint32_t step) { return p_and_ds[step % kDsWarpgroups]; }
+  WARPMAX_DEVICE float* dq(uint32_t step) { return staged_dq[step % kDsWarpgroups]; }
   WARPMAX_DEVICE QueryStep& queries(uint32_t step) { return steps[step % kSlots]; }
 
   // Returns the step's flags.

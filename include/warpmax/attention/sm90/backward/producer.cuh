@@ -1,8 +1,8 @@
 // The warp that finds a block's work and loads it.
 #pragma once
 
-#include "warpmax/attention/backward/results.cuh"
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
+#include "warpmax/attention/tile/gradient_results.cuh"
 
 namespace warpmax::attention::sm90::backward {
 
@@ -28,7 +28,7 @@ class Producer {
       }
     }
     if (ptx::elected()) shared_.last_item_loaded.arrive();
-    for (int end = 0; end < 2; ++end, ++step_) {  // one for each of those that take turns
+    for (int end = 0; end < 2; ++end, ++step_) {  // for the roles that take every other step too
       shared_.finished.await(step_ - kSlots);
       if (ptx::elected()) shared_.queries(step_).tile.flags = kEndsStream;
       shared_.loaded.arrive(step_);
@@ -42,8 +42,8 @@ class Producer {
     return item().key + part * kKeys;
   }
 
-  // Even a block's first item comes from the counter. So a tile that waits for its turn only ever
-  // waits for a block that is running.
+  // Even a block's first item comes from the counter. So in deterministic mode a tile only
+  // ever waits for a block that is running.
   WARPMAX_DEVICE bool claim_item() {
     __syncwarp();  // every lane is done with the last item
     while (true) {
@@ -76,7 +76,7 @@ class Producer {
     shared_.partner.claimed.await_partner(claims_++);
   }
 
-  // Of keys that no query sees.
+  // dK or dV of keys that no query sees.
   WARPMAX_DEVICE void clear_gradient(const View& view, int features) const {
     const int lane = fresh_lane_index();
     const int end = smaller(first_key() + kKeys, item().work.keys.length);
@@ -103,7 +103,7 @@ class Producer {
     prefetch_keys();
     flags_ |= kStartsItem;
     while ((flags_ & kEndsItem) == 0) {
-      shared_.finished.await(step_ - stages());
+      shared_.finished.await(step_ - stages());  // the stage, and the older QueryStep, are free
       copy_words(item().work, shared_.queries(step_).work);
       if (ptx::elected()) queries.describe(args_, item(), shared_.queries(step_));
       if (!queries.advance(args_, item())) flags_ |= kEndsItem;
@@ -158,7 +158,7 @@ class Producer {
   }
 
   WARPMAX_DEVICE void load_keys() {
-    // Steps older than the stages have been waited for already.
+    // Until the slot's last item is finished. Steps older than the stages have been awaited.
     const uint32_t slot_in_use_until = has_second_key_slot() ? last_item_start_ : step_;
     WARPMAX_NO_UNROLL
     for (uint32_t step = step_ - stages() + 1; static_cast<int>(slot_in_use_until - step) > 0;
@@ -174,7 +174,7 @@ class Producer {
     if constexpr (Shared::kHasPartner) {
       load_panels<Shared::kPartnerPanels, kKeys>(args_, loaded, keys.partners(), maps_.k,
                                                  key_address(partner_block()),
-                                                 Shared::part() * Shared::kSumColumns);
+                                                 Shared::part() * Shared::kDqColumns);
     }
   }
 

@@ -1,10 +1,11 @@
-// A step as a scorer's warp sees it: its tiles in shared memory, and its first two products.
+// A step as a warp of a dS warpgroup sees it: its tiles in shared memory, and its first two
+// products.
 #pragma once
 
-#include "warpmax/attention/backward/results.cuh"
-#include "warpmax/attention/backward/tile_gradients.cuh"
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
 #include "warpmax/attention/sm90/staged_bias.cuh"
+#include "warpmax/attention/tile/gradient_results.cuh"
+#include "warpmax/attention/tile/gradients.cuh"
 
 namespace warpmax::attention::sm90::backward {
 
@@ -23,12 +24,12 @@ class StepTiles {
 
   WARPMAX_DEVICE int lane() const { return lane_; }
 
-  WARPMAX_DEVICE void start_scores(Scores& scores) const {
-    dot(stage().q, shared_.keys(flags_).k, scores);
-  }
+  // S = Q·Kᵀ
+  WARPMAX_DEVICE void start_s(Scores& s) const { dot(stage().q, shared_.keys(flags_).k, s); }
 
-  WARPMAX_DEVICE void start_grads(Scores& grads) const {
-    dot(stage().grad_out, shared_.keys(flags_).v, grads);
+  // dP = dO·Vᵀ
+  WARPMAX_DEVICE void start_dp(Scores& dp) const {
+    dot(stage().grad_out, shared_.keys(flags_).v, dp);
   }
 
   template <Options kOptions, int kBiasKeys>
@@ -46,34 +47,33 @@ class StepTiles {
 
   WARPMAX_DEVICE auto terms() const { return LaneTerms(shared_.terms(step_) + first_row_, lane_); }
 
-  // A softcap's derivatives wait where the gradients of the scores will go.
-  WARPMAX_DEVICE auto slopes() const {
-    return OwnElements<T, typename Shared::Scores>{shared_.results(step_).score_grads, first_row_,
-                                                   0};
+  // The derivatives of transform_score() wait where dS will go.
+  WARPMAX_DEVICE auto derivatives() const {
+    return OwnElements<T, typename Shared::Scores>{shared_.results(step_).ds, first_row_, 0};
   }
 
-  // From the summer of the values.
+  // From the warpgroup of dV.
   WARPMAX_DEVICE FragmentBits<kKeys> await_draws() const {
     shared_.drawn.await(step_);
     return shared_.results(step_).kept(first_row_, lane_);
   }
 
   template <class Rules>
-  WARPMAX_DEVICE void write_weights(const Rules& rules, const Scores& probabilities) const {
+  WARPMAX_DEVICE void write_p(const Rules& rules, const Scores& p) const {
     Pairs pairs;
-    pack_weights<T>(probabilities, pairs);
+    pack_weights<T>(p, pairs);
     rules.drop(pairs);
-    shared_.results(step_).weights.write(lane_, first_row_, pairs);
+    shared_.results(step_).p.write(lane_, first_row_, pairs);
   }
 
-  // From this scorer's last gradients of the scores.
-  WARPMAX_DEVICE void await_bias_added(const BackwardArgs& args) const {
-    if (args.adds_bias_gradient) shared_.bias_added.await(step_ - Shared::kScorers);
+  // From this warpgroup's last dS.
+  WARPMAX_DEVICE void await_dbias_added(const BackwardArgs& args) const {
+    if (args.adds_bias_gradient) shared_.dbias_added.await(step_ - Shared::kDsWarpgroups);
   }
 
-  WARPMAX_DEVICE void write_score_grads(const Scores& grads, Pairs& pairs) const {
-    pack_weights<T>(grads, pairs);
-    shared_.results(step_).score_grads.write(lane_, first_row_, pairs);
+  WARPMAX_DEVICE void write_ds(const Scores& ds, Pairs& pairs) const {
+    pack_weights<T>(ds, pairs);
+    shared_.results(step_).ds.write(lane_, first_row_, pairs);
   }
 
  private:
@@ -93,13 +93,13 @@ class StepTiles {
   int lane_ = fresh_lane_index();
 };
 
-// Leaves a step's gradient of q for its adder.
+// Leaves a step's dQ for its writer.
 template <class Traits>
-WARPMAX_DEVICE void stage_sums(Pipeline<Traits>& shared, uint32_t step, int first_row, int lane,
-                               const Fragment<float, Traits::kHeadSize>& sums) {
-  shared.adders.sums_read.await(step - shared.kScorers);
-  QuerySums(shared.sums(step), Traits::kHeadSize, first_row, 0, lane).write(sums);
-  shared.adders.sums_written.arrive(step);
+WARPMAX_DEVICE void stage_dq(Pipeline<Traits>& shared, uint32_t step, int first_row, int lane,
+                             const Fragment<float, Traits::kHeadSize>& dq) {
+  shared.dq_writers.sent.await(step - shared.kDsWarpgroups);
+  DqRows(shared.dq(step), Traits::kHeadSize, first_row, 0, lane).write(dq);
+  shared.dq_writers.staged.arrive(step);
 }
 
 }  // namespace warpmax::attention::sm90::backward

@@ -1,0 +1,13 @@
+// The CPU back end's entry points. They run on PyTorch's intra-op threads.
+#pragma once
+
+#include "warpmax/attention/plan/gradients.h"
+
+namespace warpmax::attention::cpu_backend {
+
+void forward(const Params& params);
+
+// For a call that has_scores().
+void backward(const Params& params, const Gradients& grad);
+
+}  // namespace warpmax::attention::cpu_backend

@@ -1,0 +1,60 @@
+// The backward pass's kernels, in order.
+#include "attention/launchers.h"
+#include "warpmax/attention/cuda.h"
+#include "warpmax/attention/generic/backward_rows.cuh"
+
+namespace warpmax::attention::cuda_backend {
+namespace {
+
+template <class T>
+cudaError_t find_row_terms(const BackwardLaunch& launch) {
+  return launch_kernel(row_terms_kernel<T>, launch.args.order.items(),
+                       launch.plan.tile.rows / kWarpRows * kLanes, 0, launch.stream, launch.args,
+                       kBackwardShapes[launch.plan.head_shape].size);
+}
+
+template <class T>
+cudaError_t run_half(const BackwardLaunch& launch) {
+  const auto& [args, plan, stream] = launch;
+  WARPMAX_TRY(find_row_terms<T>(launch));
+  WARPMAX_TRY(summarise_mask({args, plan, stream}));
+  WARPMAX_TRY((launch_half<T, kBackwardShapeCount>(launch)));
+  return launch_kernel(convert_dq_kernel<T>, args.order.items(),
+                       plan.tile.rows / kWarpRows * kLanes, 0, stream, args,
+                       kBackwardShapes[plan.head_shape].size);
+}
+
+template <class T>
+cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan& plan,
+                char* workspace, cudaStream_t stream) {
+  const BackwardArgs args = make_backward_args(params, grad, plan, workspace);
+  if constexpr (sizeof(T) == 2) {
+    WARPMAX_TRY(run_half<T>({args, plan, stream}));
+  } else {
+    WARPMAX_TRY(find_row_terms<T>({args, plan, stream}));
+    WARPMAX_TRY(launch_generic<T>(BackwardLaunch{args, plan, stream}));
+  }
+  if (!grad.bias || args.adds_bias_gradient) return cudaSuccess;
+
+  const BackwardPlan generic = make_generic_backward_plan(params);
+  return launch_bias_gradient<T>(
+      {make_backward_args(params, grad, generic, workspace), generic, stream});
+}
+
+}  // namespace
+
+cudaError_t backward(const Params& params, const Gradients& grad, const BackwardPlan& plan,
+                     void* workspace, cudaStream_t stream) {
+  if (params.ragged()) {
+    for (const UnusedResults& unused : unused_gradients(params, grad))
+      WARPMAX_TRY(fill_unused_rows(unused, stream));
+  }
+  if (larger(plan.order.items(), plan.key_order.items()) > INT32_MAX ||
+      params.out_rows() > UINT32_MAX)
+    return cudaErrorInvalidConfiguration;
+  return dispatch_type<__half, __nv_bfloat16>(params.type, [&]<class T>() {
+    return run<T>(params, grad, plan, static_cast<char*>(workspace), stream);
+  });
+}
+
+}  // namespace warpmax::attention::cuda_backend

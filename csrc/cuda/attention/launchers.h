@@ -1,0 +1,116 @@
+// The attention launchers, which compile in parallel, a few to a file.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime_api.h>
+
+#include "warpmax/attention/schedule/key_work.h"
+#include "warpmax/attention/schedule/unused_rows.h"
+
+#define WARPMAX_TRY(call) \
+  if (const cudaError_t status = (call); status != cudaSuccess) return status
+
+namespace warpmax::attention::cuda_backend {
+
+struct Launch {
+  const KernelArgs& args;
+  const Plan& plan;
+  cudaStream_t stream;
+};
+
+struct BackwardLaunch {
+  const BackwardArgs& args;
+  const BackwardPlan& plan;
+  cudaStream_t stream;
+};
+
+template <class T, int kShape, Variant kVariant>
+cudaError_t launch_sm90(const Launch& launch);
+template <class T, int kShape, Variant kVariant>
+cudaError_t launch_sm90(const BackwardLaunch& launch);
+
+template <class T, int kShape, Variant kVariant>
+cudaError_t launch_sm80(const Launch& launch);
+template <class T, int kShape, Variant kVariant>
+cudaError_t launch_sm80(const BackwardLaunch& launch);
+
+template <class T>
+cudaError_t launch_generic(const Launch& launch);
+template <class T>
+cudaError_t launch_generic(const BackwardLaunch& launch);
+
+template <class T>
+cudaError_t launch_probs(const Launch& launch);
+template <class T>
+cudaError_t launch_bias_gradient(const BackwardLaunch& launch);
+
+// Does nothing if the plan has no summary.
+cudaError_t summarise_mask(const Launch& launch);
+cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream);
+
+#ifdef WARPMAX_WITH_SM90
+inline constexpr bool kHasSm90 = true;
+#else
+inline constexpr bool kHasSm90 = false;
+#endif
+
+// The kernel that a plan names, among the first kShapes head shapes.
+template <class T, int kShapes, class AnyLaunch>
+cudaError_t launch_half(const AnyLaunch& launch) {
+  constexpr int kShape = kShapes - 1;
+  if constexpr (kShape > 0) {
+    if (launch.plan.head_shape != kShape) return launch_half<T, kShape>(launch);
+  }
+  const bool plain = launch.plan.variant == Variant::kPlain;
+  if constexpr (kHasSm90) {
+    if (launch.plan.kernel == Kernel::kSm90) {
+      return plain ? launch_sm90<T, kShape, Variant::kPlain>(launch)
+                   : launch_sm90<T, kShape, Variant::kGeneral>(launch);
+    }
+  }
+  return plain ? launch_sm80<T, kShape, Variant::kPlain>(launch)
+               : launch_sm80<T, kShape, Variant::kGeneral>(launch);
+}
+
+#ifdef __CUDACC__
+struct Grid {
+  dim3 blocks;
+  unsigned cluster_blocks = 1;
+  bool starts_early = false;  // see ptx/early_start.cuh
+
+  Grid(dim3 blocks) : blocks(blocks) {}
+  Grid(int64_t blocks, int cluster_blocks = 1) : blocks(blocks), cluster_blocks(cluster_blocks) {}
+
+  static Grid starting_early(int64_t blocks) {
+    Grid grid(blocks);
+    grid.starts_early = true;
+    return grid;
+  }
+};
+
+template <class... Args>
+cudaError_t launch_kernel(void (*kernel)(Args...), Grid grid, int threads, int shared_bytes,
+                          cudaStream_t stream, const Args&... args) {
+  if (shared_bytes > 48 * 1024) {
+    WARPMAX_TRY(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{grid.blocks, dim3(threads), static_cast<size_t>(shared_bytes),
+                            stream,      attributes,    0};
+  if (grid.cluster_blocks > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {grid.cluster_blocks, 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const void* pointers[] = {&args...};
+  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel),
+                             const_cast<void**>(pointers));
+}
+#endif
+
+}  // namespace warpmax::attention::cuda_backend

@@ -1,0 +1,112 @@
+// A backward call's parameters, with what the host works out for its kernels.
+#pragma once
+
+#include "warpmax/attention/plan/backward.h"
+#include "warpmax/attention/schedule/work.h"
+
+namespace warpmax::attention {
+
+// A query tile's rows, among those of the whole call.
+struct TileRows {
+  uint32_t first = 0;
+  int count = 0;
+};
+
+struct BackwardArgs : KernelArgs {
+  Gradients grad;
+  TileOrder key_order;
+  uint32_t plane_query_tiles = 0;
+  uint32_t plane_key_tiles = 0;
+  uint32_t rows_per_head = 0;
+  uint32_t rows_per_batch = 0;      // 0 if ragged
+  bool adds_bias_gradient = false;  // else a kernel of its own does, in a fixed order
+
+  char* short_terms = nullptr;
+  char* row_terms = nullptr;
+  float* dq_accumulator = nullptr;
+  int* dq_flags = nullptr;
+  // Set if a ragged batch's offsets fall somewhere. Its sequences then overlap, and a tile could
+  // wait forever for its predecessor.
+  int* offsets_fall = nullptr;
+  bool orders_dq = false;          // else key tiles add to dQ in any order
+  bool first_stores_dq = false;    // else dQ's accumulator starts as zeros
+  bool converts_dq_early = false;  // see BackwardPlan
+
+  // Hopper's loop for dropout saves an instruction per score by leaving keep_scale out of dS. It
+  // then joins the scale of dQ and dK.
+  Real kept_scale;  // what is left of keep_scale
+  Real dot_scale;
+  Real dq_dk_scale;
+
+  constexpr void move_to_dq_dk(double factor) {
+    kept_scale = Real(dropout.keep_scale.as<double>() / factor);
+    dot_scale = Real(1 / factor);
+    dq_dk_scale = Real(scale.as<double>() * factor);
+  }
+
+  // Where a query tile is in the dq_flags.
+  WARPMAX_INLINE uint32_t slot(const Work& work) const {
+    if (!ragged())
+      return (work.batch * static_cast<uint32_t>(size[kHead]) + work.head) * plane_query_tiles +
+             work.tile;
+    return work.head * plane_query_tiles +
+           first_tile(work.queries.start, tile_queries, work.batch) + work.tile;
+  }
+
+  WARPMAX_INLINE TileRows rows_of(const Work& work) const {
+    return {work.batch * rows_per_batch + work.head * rows_per_head + work.queries.start +
+                work.first_query,
+            work.last_query + 1 - work.first_query};
+  }
+
+  // These three give a query tile's first.
+  template <class Acc>
+  WARPMAX_INLINE ShortTerms<Acc>* short_terms_of(const Work& work) const {
+    return reinterpret_cast<ShortTerms<Acc>*>(short_terms) +
+           (2 * int64_t{rows_of(work).first} - work.first_query);
+  }
+
+  template <class Acc>
+  WARPMAX_INLINE RowTerms<Acc>* terms_of(const Work& work) const {
+    return reinterpret_cast<RowTerms<Acc>*>(row_terms) + rows_of(work).first;
+  }
+
+  // `size` is the kernel's head size.
+  WARPMAX_INLINE float* dq_of(TileRows rows, int size) const {
+    return dq_accumulator + int64_t{rows.first} * size;
+  }
+
+  WARPMAX_INLINE int* dq_flags_of(uint32_t slot) const {
+    return dq_flags + int64_t{slot} * kDqFlagsPerTile;
+  }
+};
+
+inline BackwardArgs make_backward_args(const Params& params, const Gradients& grad,
+                                       const BackwardPlan& plan, char* workspace) {
+  BackwardArgs args{make_kernel_args(params, plan, workspace + plan.row_terms), grad,
+                    TileOrder(plan.key_order)};
+  args.plane_query_tiles = plan.order.tiles;
+  args.plane_key_tiles = plan.key_order.tiles;
+  args.rows_per_head = params.out_tokens();
+  args.rows_per_batch = params.ragged() ? 0 : params.size[kHead] * params.out_tokens();
+  args.adds_bias_gradient = grad.bias && !grad.deterministic && plan.kernel != Kernel::kGeneric;
+  args.short_terms = workspace;
+  const bool wide = params.type == DType::kFloat64;
+  args.row_terms = workspace + 2 * params.out_rows() *
+                                   (wide ? sizeof(ShortTerms<double>) : sizeof(ShortTerms<float>));
+  const double keep_scale = params.dropout.keep_scale.as<double>();
+  const bool moves = plan.kernel == Kernel::kSm90 && !params.bias && keep_scale != 0;
+  args.move_to_dq_dk(moves ? keep_scale : 1);
+  if (plan.kernel == Kernel::kGeneric) return args;
+  workspace += plan.row_terms + plan.workspace.bytes();
+  args.dq_flags = reinterpret_cast<int*>(workspace);
+  args.orders_dq = grad.deterministic;
+  args.converts_dq_early = plan.converts_dq_early;
+  args.offsets_fall = args.dq_flags_of(plan.order.items());
+  args.dq_accumulator = reinterpret_cast<float*>(workspace + plan.dq_flags);
+  args.first_stores_dq = plan.kernel == Kernel::kSm90 &&
+                         blocks_sharing_keys(kBackwardShapes[plan.head_shape].size) == 1;
+  return args;
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,76 @@
+// A call's parameters, with what the host works out for its kernels.
+#pragma once
+
+#include "warpmax/attention/plan/forward.h"
+
+namespace warpmax::attention {
+
+// The bits of a tile's byte in the mask summary.
+inline constexpr uint8_t kShowsSome = 1;
+inline constexpr uint8_t kHidesSome = 2;
+
+struct KernelArgs : Params {
+  TileOrder order;
+  Divisor packed_heads;
+  Divisor tile_queries;
+  Divisor tile_keys;
+  Divisor heads_per_key_head;
+  Divisor splits;
+  int window_left = 0;  // both in 32 bits, which spares registers
+  int window_right = 0;
+
+  // Scores stay unscaled for as long as they can: times `score_unit`, they are the true ones.
+  bool scales_first = false;
+  Real score_unit;
+  Real score_unit_log2;
+  float headroom = 0;  // how far a score may pass its row's maximum before that is updated
+  bool hide_has_vectors = false;
+
+  uint32_t* counter = nullptr;             // null: the schedule is static
+  View mask_summary;                       // optional, [batch, head, query tile, key tile]
+  WeightSum<float>* split_sums = nullptr;  // null: not split
+  float* split_values = nullptr;
+
+  // The index into the two above.
+  WARPMAX_INLINE constexpr int64_t split_row(int64_t split, RowIndex<int> row) const {
+    const int64_t plane = (split * out_batches() + (ragged() ? 0 : row.batch)) * size[kHead];
+    return (plane + row.head) * out_tokens() + row.query;
+  }
+};
+
+inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char* workspace) {
+  KernelArgs args{params};
+  args.order = TileOrder(plan.order);
+  args.packed_heads = Divisor(plan.packed_heads);
+  args.tile_queries = Divisor(plan.tile_queries());
+  args.tile_keys = Divisor(plan.tile.keys);
+  args.heads_per_key_head = Divisor(params.size[kHead] / params.key_heads);
+  args.splits = Divisor(plan.order.splits);
+  args.window_left = static_cast<int>(smaller<int64_t>(params.window.left, INT32_MAX));
+  args.window_right = static_cast<int>(smaller<int64_t>(params.window.right, INT32_MAX));
+
+  constexpr double kHeadroomLog2 = 6;  // at most doubled by rounding, and 2^12 fits fp16
+  args.scales_first = !has_foldable_scale(params) || plan.kernel == Kernel::kGeneric;
+  const bool changes_scores = args.scales_first || params.bias || params.alibi_slopes;
+  const double unit = changes_scores ? 1 : params.scale.as<double>();
+  args.score_unit = Real(unit);
+  args.score_unit_log2 = Real(unit * M_LOG2E);
+  args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));
+  args.hide_has_vectors = params.hide.has_vector_rows(1);
+
+  const auto take = [&](int64_t bytes) {
+    return bytes == 0 ? nullptr : (workspace += bytes) - bytes;
+  };
+  args.counter = reinterpret_cast<uint32_t*>(take(plan.workspace.counter));
+  args.mask_summary.data = take(plan.workspace.mask_summary);
+  args.split_sums = reinterpret_cast<WeightSum<float>*>(take(plan.workspace.split_sums));
+  args.split_values = reinterpret_cast<float*>(take(plan.workspace.split_values));
+  int64_t stride = 1;
+  for (const Axis axis : {kKey, kQuery, kHead, kBatch}) {
+    args.mask_summary.strides.along[axis] = plan.summary_size[axis] > 1 ? stride : 0;
+    stride *= plan.summary_size[axis];
+  }
+  return args;
+}
+
+}  // namespace warpmax::attention

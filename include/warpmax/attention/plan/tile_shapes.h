@@ -1,0 +1,130 @@
+// Tuning, as data: which head sizes are compiled, and each kernel's tiles for them.
+#pragma once
+
+#include <cstdint>
+#include <iterator>
+
+#include "warpmax/core/portability.h"
+
+namespace warpmax::attention {
+
+enum class Kernel : uint8_t {
+  kSm90,     // TMA and wgmma
+  kSm80,     // mma.sync
+  kGeneric,  // fp32 and fp64, and `probs` of any type
+};
+
+enum class Variant : uint8_t {
+  kPlain,    // a positive scale, the band and a sink; see also plain_takes_mask()
+  kGeneral,  // branches once per tile on each other option
+};
+
+// In the forward pass. The other plain kernels have no registers left for it.
+constexpr bool plain_takes_mask(Kernel kernel, int value_size) {
+  return kernel == Kernel::kSm90 && value_size <= 128;
+}
+
+struct TileShape {
+  int rows;
+  int keys;
+};
+
+// A call takes the first entry that holds its sizes, or a later one for the same sizes if that
+// computes many fewer scores.
+struct HeadShape {
+  int head_size;
+  int value_size;
+  TileShape sm90[2];  // by variant; a warpgroup has 64 rows
+  TileShape sm80[2];  // by variant; four warps share the rows
+};
+
+// clang-format off
+inline constexpr HeadShape kHeadShapes[] = {
+    { 64,  64, {{192, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 64,  64, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 80,  80, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
+    { 96,  96, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
+    {128, 128, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
+    {192, 128, {{128, 128}, {128, 128}}, {{ 64,  64}, {64, 64}}},
+    {256, 256, {{128,  64}, {128,  64}}, {{ 64,  64}, {64, 64}}},
+};
+// clang-format on
+inline constexpr int kHeadShapeCount = std::size(kHeadShapes);
+
+#define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
+static_assert(kHeadShapeCount == 7);
+
+// The backward pass gives a block the tile's keys, and goes through the queries by its rows.
+struct BackwardShape {
+  int size;  // of heads and of values
+  TileShape sm90;
+  TileShape sm80;
+  // How many planes' tiles are mixed at least, whatever L2 holds: to even out tiles of different
+  // lengths, and so that few tiles of a plane are in deterministic order at once, each a step after
+  // the last.
+  int uneven_planes;
+  int uneven_grouped_planes;  // where a plane has several heads' queries, and so fills L2 sooner
+  int ordered_planes;
+};
+
+inline constexpr BackwardShape kBackwardShapes[] = {
+    {64, {64, 128}, {64, 64}, 8, 8, 16},
+    {128, {64, 128}, {64, 64}, 8, 4, 16},
+    {256, {64, 128}, {32, 32}, 2, 2, 8},
+};
+inline constexpr int kBackwardShapeCount = std::size(kBackwardShapes);
+
+#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2)
+static_assert(kBackwardShapeCount == 3);
+
+// How many of Hopper's blocks share a tile of keys: one has registers for 128 by 128 gradients.
+WARPMAX_INLINE constexpr int blocks_sharing_keys(int size) { return size > 128 ? 2 : 1; }
+
+inline constexpr TileShape kGenericTile{64, 64};
+inline constexpr int kGenericValueColumns = 64;  // of the output, per block
+
+constexpr int head_shape_for(int head_size, int value_size) {
+  int shape = 0;
+  while (kHeadShapes[shape].head_size < head_size || kHeadShapes[shape].value_size < value_size) {
+    ++shape;
+  }
+  return shape;
+}
+
+constexpr TileShape tile_shape(Kernel kernel, int head_shape, Variant variant) {
+  if (kernel == Kernel::kGeneric) return kGenericTile;
+  const HeadShape& shape = kHeadShapes[head_shape];
+  return (kernel == Kernel::kSm90 ? shape.sm90 : shape.sm80)[static_cast<int>(variant)];
+}
+
+// Everything that one compiled kernel fixes.
+template <class Element, int kHeadFeatures, int kValueFeatures, int kTileRows, int kTileKeys,
+          Variant kVariant>
+struct Traits {
+  using T = Element;
+  static constexpr int kHeadSize = kHeadFeatures;
+  static constexpr int kValueSize = kValueFeatures;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kKeys = kTileKeys;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+
+  static_assert(kKeys % 64 == 0 || 64 % kKeys == 0, "dropout comes in words of 64 keys");
+};
+
+// Entries with equal numbers share a kernel.
+template <class T, Kernel kKernel, int kShape, Variant kVariant>
+using TraitsOf = Traits<T, kHeadShapes[kShape].head_size, kHeadShapes[kShape].value_size,
+                        tile_shape(kKernel, kShape, kVariant).rows,
+                        tile_shape(kKernel, kShape, kVariant).keys, kVariant>;
+
+constexpr TileShape backward_tile(Kernel kernel, int shape) {
+  if (kernel == Kernel::kGeneric) return kGenericTile;
+  return kernel == Kernel::kSm90 ? kBackwardShapes[shape].sm90 : kBackwardShapes[shape].sm80;
+}
+
+template <class T, Kernel kKernel, int kShape, Variant kVariant>
+using BackwardTraitsOf =
+    Traits<T, kBackwardShapes[kShape].size, kBackwardShapes[kShape].size,
+           backward_tile(kKernel, kShape).rows, backward_tile(kKernel, kShape).keys, kVariant>;
+
+}  // namespace warpmax::attention

@@ -1,0 +1,58 @@
+// The key tiles that a tile of queries sees, last first.
+#pragma once
+
+#include "warpmax/attention/schedule/work.h"
+#include "warpmax/mma/warp.cuh"
+
+namespace warpmax::attention {
+
+struct KeyTile {
+  static constexpr uint32_t kCutByBand = 1;  // or by the end of the keys
+  static constexpr uint32_t kCutByMask = 2;
+
+  int key;  // the first
+  uint32_t flags;
+
+  WARPMAX_DEVICE bool is(uint32_t flag) const { return (flags & flag) != 0; }
+};
+
+// A whole warp walks these together.
+template <int kKeys, bool kMayHaveMask>
+class KeyTiles {
+ public:
+  WARPMAX_DEVICE KeyTiles(const KernelArgs& args, const Work& work) : end_(work.key_tiles.end) {
+    if (kMayHaveMask && args.mask_summary) {
+      summary_ = args.mask_summary.row<uint8_t>(RowIndex<int>{work.batch, work.head, work.tile});
+    }
+  }
+
+  WARPMAX_DEVICE bool next(const KernelArgs& args, const Work& work, KeyTile& tile) {
+    bool cut_by_mask = kMayHaveMask && args.hide;
+    if (kMayHaveMask && args.mask_summary) cut_by_mask = skip_hidden(work.key_tiles.begin);
+    if (end_ <= work.key_tiles.begin) return false;
+    tile.key = --end_ * kKeys;
+    tile.flags = (work.seen_by_all.contains(tile.key, kKeys) ? 0 : KeyTile::kCutByBand) |
+                 (cut_by_mask ? KeyTile::kCutByMask : 0);
+    return true;
+  }
+
+ private:
+  // Returns whether the mask hides part of the tile that it stops at.
+  WARPMAX_DEVICE bool skip_hidden(int begin) {
+    for (; end_ > begin; end_ -= kLanes) {
+      const int tile = end_ - 1 - lane_index();
+      const uint32_t state = tile >= begin ? __ldg(summary_ + tile) : 0;
+      const uint32_t shown = __ballot_sync(kAllLanes, (state & kShowsSome) != 0);
+      if (shown == 0) continue;
+      const int skipped = __ffs(shown) - 1;
+      end_ -= skipped;
+      return (__ballot_sync(kAllLanes, (state & kHidesSome) != 0) >> skipped & 1) != 0;
+    }
+    return false;
+  }
+
+  int end_;
+  const uint8_t* summary_ = nullptr;
+};
+
+}  // namespace warpmax::attention

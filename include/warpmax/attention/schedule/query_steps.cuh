@@ -1,0 +1,97 @@
+// The query tiles that see a tile of keys: last tile first, and each for every head of the
+// group. So all of a sequence's key tiles keep pace with each other, which deterministic order
+// needs.
+#pragma once
+
+#include "warpmax/attention/schedule/key_tiles.cuh"
+#include "warpmax/attention/schedule/key_work.h"
+
+namespace warpmax::attention {
+
+struct QueryStep {
+  Work work;
+  KeyTile tile;
+  int predecessor;  // 1 + the key tile that adds to this tile of dQ before this one, or 0
+};
+
+struct QueryPlace {
+  int head;
+  int tile;
+};
+
+// A whole warp walks these together.
+template <int kRows, int kKeys, bool kMayHaveMask>
+class QuerySteps {
+ public:
+  WARPMAX_DEVICE QuerySteps(const BackwardArgs& args, const KeyWork& item)
+      : position_(item.query_tiles.end * args.heads_per_key_head.value()) {}
+
+  WARPMAX_DEVICE bool advance(const BackwardArgs& args, const KeyWork& item) {
+    const int last = item.query_tiles.begin * args.heads_per_key_head.value();
+    if (kMayHaveMask && args.mask_summary) skip_hidden(args, item, last);
+    return --position_ >= last;
+  }
+
+  WARPMAX_DEVICE QueryPlace place(const BackwardArgs& args, const KeyWork& item) const {
+    return place_at(args, item, position_);
+  }
+
+  // `step.work` already has the item's sequence. All is read before anything is written, since
+  // both are in shared memory.
+  WARPMAX_DEVICE void describe(const BackwardArgs& args, const KeyWork& item,
+                               QueryStep& step) const {
+    const QueryPlace at = place(args, item);
+    Work work = item.work;
+    set_query_tile(args, at.head, at.tile, work);
+    KeyTile tile{item.key, 0};
+    if (!work.seen_by_all.contains(item.key, kKeys)) tile.flags |= KeyTile::kCutByBand;
+    if ((state(args, item, at, item.key / kKeys) & kHidesSome) != 0)
+      tile.flags |= KeyTile::kCutByMask;
+    static_cast<QueryTile&>(step.work) = work;
+    step.tile = tile;
+    if (args.orders_dq) step.predecessor = find_predecessor(args, item, at);
+  }
+
+ private:
+  static WARPMAX_DEVICE QueryPlace place_at(const BackwardArgs& args, const KeyWork& item,
+                                            uint32_t position) {
+    const int member = args.heads_per_key_head.take_digit(position);
+    return {static_cast<int>(item.work.key_head * args.heads_per_key_head.value()) + member,
+            static_cast<int>(position)};
+  }
+
+  static WARPMAX_DEVICE int find_predecessor(const BackwardArgs& args, const KeyWork& item,
+                                             QueryPlace at) {
+    int predecessor = args.ragged() && *args.offsets_fall != 0 ? 0 : item.key / kKeys;
+    for (; predecessor > 0; --predecessor) {
+      if (!item.seeing((predecessor - 1) * kKeys, kKeys, kRows).contains(at.tile)) return 0;
+      if ((state(args, item, at, predecessor - 1) & kShowsSome) != 0) break;
+    }
+    return predecessor;
+  }
+
+  static WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item, QueryPlace at,
+                                       int key_tile) {
+    if (!kMayHaveMask || !args.hide) return kShowsSome;
+    if (!args.mask_summary) return kShowsSome | kHidesSome;
+    return __ldg(args.mask_summary.row<uint8_t>(RowIndex<int>{item.work.batch, at.head, at.tile}) +
+                 key_tile);
+  }
+
+  WARPMAX_DEVICE void skip_hidden(const BackwardArgs& args, const KeyWork& item, int last) {
+    for (; position_ > last; position_ -= kLanes) {
+      const int position = position_ - 1 - fresh_lane_index();
+      const bool shows =
+          position >= last &&
+          (state(args, item, place_at(args, item, position), item.key / kKeys) & kShowsSome) != 0;
+      if (const uint32_t shown = __ballot_sync(kAllLanes, shows); shown != 0) {
+        position_ -= __ffs(shown) - 1;
+        return;
+      }
+    }
+  }
+
+  int position_;  // tile * the group's size + which of its heads
+};
+
+}  // namespace warpmax::attention

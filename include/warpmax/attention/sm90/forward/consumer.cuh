@@ -1,0 +1,211 @@
+// A warpgroup that computes 64 rows of each of its block's items.
+#pragma once
+
+#include "warpmax/attention/sm90/forward/pipeline.cuh"
+#include "warpmax/attention/sm90/staged_bias.cuh"
+#include "warpmax/attention/sm90/tensor_maps.h"
+#include "warpmax/attention/tile/results.cuh"
+#include "warpmax/attention/tile/rules.cuh"
+#include "warpmax/ptx/barrier.cuh"
+
+namespace warpmax::attention::sm90 {
+
+template <class Traits>
+class Consumer {
+  using T = typename Traits::T;
+  using Shared = Pipeline<Traits>;
+  static constexpr Options kOptions = Traits::kGeneral     ? kAnyOptions
+                                      : Shared::kTakesMask ? kMask
+                                                           : kNoOptions;
+  static constexpr bool kHasSpareRegisters = Traits::kHeadSize <= 128;
+
+  // This kernel gets short or masked sequences, whose uneven steps would wait for each other.
+  static constexpr bool kPingPongs =
+      Traits::kGeneral || Traits::kHeadSize > 64 || Shared::kConsumers > 2;
+
+  // How many keys' bias the registers hold at once. A staged one stays in pairs.
+  static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
+    if (options == kStagedBias) return Traits::kValueSize <= 64 ? 128 : 64;
+    return kHasSpareRegisters ? 64 : 32;
+  }
+
+ public:
+  // `warp` counts the consumers' warps.
+  WARPMAX_DEVICE Consumer(const KernelArgs& args, int bias_rows, Shared& shared, int warp)
+      : args_(args), bias_rows_(bias_rows), shared_(shared), warp_(warp) {}
+
+  WARPMAX_DEVICE void run() {
+    if (group() == Shared::kConsumers - 1) pass_ping_pong();
+    for (KeyTile tile = await_step(); !tile.is(kEndsStream); tile = await_step()) {
+      take_any_step(tile);
+      if (tile.is(kOrdinaryFollows)) take_ordinary_steps();
+    }
+
+    await_ping_pong();
+    multiply_values();
+    if (group() != Shared::kConsumers - 1) pass_ping_pong();
+    await_product<0>(out_);
+    if (items_ > 0) store(items_ - 1, finish(items_ - 1));
+  }
+
+ private:
+  // Few features leave the options most of the time, so there dropout has a step of its own.
+  WARPMAX_DEVICE void take_any_step(KeyTile tile) {
+    if constexpr (Traits::kGeneral && Traits::kHeadSize <= 64) {
+      if (options_of(args_, bias_rows_ != 0) == (kMask | kDropout))
+        return take_step<kMask | kDropout>(tile);
+    }
+    take_step<kOptions>(tile);
+  }
+
+  // Runs of wholly visible tiles, if they have a loop of their own.
+  WARPMAX_DEVICE void take_ordinary_steps() {
+    if constexpr (!Traits::kGeneral) {
+      take_ordinary_steps<kNoOptions>();
+    } else if constexpr (kHasSpareRegisters) {
+      const Options options = options_of(args_, bias_rows_ != 0) & ~kMask;
+      if (options == kNoOptions) {
+        take_ordinary_steps<kNoOptions>();
+      } else if (options == kDropout) {
+        take_ordinary_steps<kDropout>();
+      } else if (Shared::kStagesBias && options == kStagedBias) {
+        take_ordinary_steps<kStagedBias>();
+      }
+    }
+  }
+
+  template <Options kStepOptions>
+  WARPMAX_DEVICE void take_ordinary_steps() {
+    KeyTile tile;
+    do {
+      tile = await_step();
+      take_step<kStepOptions, true>({tile.key, 0});
+    } while (tile.is(kOrdinaryFollows));
+  }
+
+  // A step's keys are multiplied together with the step before's values, and the softmax runs while
+  // another warpgroup's products do. That holds across items too, so one's end overlaps the next
+  // one's start. The first step multiplies values that it never uses.
+  template <Options kStepOptions, bool kOrdinary = false>
+  WARPMAX_DEVICE void take_step(KeyTile tile) {
+    testing::note_loop<Consumer, kStepOptions, kOrdinary>();
+    const bool starts_item = tile.is(kStartsItem);
+    const bool ends_item = starts_item && items_ > 0;
+    items_ += starts_item;
+
+    // S = Q·Kᵀ, and O += P·V with the last step's P.
+    await_ping_pong();
+    Fragment<float, Traits::kKeys> scores;
+    multiply_keys(scores);
+    multiply_values();
+    pass_ping_pong();
+
+    // Meanwhile, all that needs neither product.
+    TileRules<T, Traits::kKeys, kStepOptions, bias_keys(kStepOptions)> rules(
+        args_, shared_.work(items_ - 1), first_row(), tile);
+    RowFactors<float> final;  // 1 / l for the last item's O, which is being multiplied
+    if (ends_item) final = finish(items_ - 2);
+    if (starts_item) softmax_ = {};
+    const auto bias = StagedBias<T, Traits::kRows, Shared::kStagesBias>{shared_.bias(step_),
+                                                                        bias_rows_, first_row()}
+                          .template prepare<kStepOptions, bias_keys(kStepOptions)>();
+
+    // S = options(S)
+    await_product<1>(scores);
+    rules.apply(scores, bias);
+    release(shared_.keys_free);
+    // Waiting for the values before the exponentials lets the weights be packed between them.
+    await_product<0>(out_);
+    release(shared_.values_free);
+    if (ends_item) store(items_ - 2, final);
+    out_has_sums_ = !starts_item;
+
+    // m = max(m, max S), rescaling O and l if it grew. Then P = exp(S − m) and l += sum P.
+    softmax_.template update_maxima<kOrdinary && kHasSpareRegisters>(args_, scores,
+                                                                     [&](const auto& factors) {
+                                                                       if (!starts_item)
+                                                                         factors.apply(out_);
+                                                                     });
+    rules.template draw<2>();  // in the pauses between the exponentials
+    softmax_.add_weights(args_, scores);
+    ptx::pin(scores.value);
+    pack_weights<T>(scores, p_);
+    rules.drop(p_);
+    ++step_;
+  }
+
+  WARPMAX_DEVICE int group() const { return warp_ / 4; }
+  WARPMAX_DEVICE int first_row() const { return warp_ * kWarpRows; }
+
+  // Ping-pong: warpgroups start their products one after another, so that one's softmax meets
+  // another's products. A single token goes round, so no barrier is signalled twice before its
+  // wait.
+  WARPMAX_DEVICE void await_ping_pong() const {
+    if constexpr (!kPingPongs) return;
+    ptx::named_sync<2 * ptx::kWarpgroupThreads>(1 + group());
+  }
+
+  WARPMAX_DEVICE void pass_ping_pong() const {
+    if constexpr (!kPingPongs) return;
+    ptx::named_arrive<2 * ptx::kWarpgroupThreads>(group() == Shared::kConsumers - 1 ? 1
+                                                                                    : 2 + group());
+  }
+
+  WARPMAX_DEVICE KeyTile await_step() const {
+    shared_.keys_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
+    const KeyTile tile = shared_.tiles[Shared::stage(step_)];
+    return {tile.key, uniform(tile.flags)};
+  }
+
+  WARPMAX_DEVICE void release(ptx::SharedBarrier (&barriers)[Shared::kStages]) const {
+    __syncwarp();  // every lane has read the stage
+    if (ptx::elected()) barriers[Shared::stage(step_)].arrive();
+  }
+
+  WARPMAX_DEVICE void multiply_keys(Fragment<float, Traits::kKeys>& scores) {
+    const char* rows =
+        shared_.queries(items_ - 1, bias_rows_ != 0) + group() * ptx::kWarpgroupRows * kRowBytes;
+    const ptx::SharedMatrix q(ptx::shared_address(rows), Traits::kRows);
+    const ptx::SharedMatrix k(ptx::shared_address(shared_.keys[Shared::stage(step_)]),
+                              Traits::kKeys);
+    start_dot<T, Traits::kHeadSize>(q, k, scores);
+  }
+
+  WARPMAX_DEVICE void multiply_values() {
+    const ptx::SharedMatrix v(ptx::shared_address(shared_.values[Shared::stage(step_)]),
+                              Traits::kKeys);
+    shared_.values_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
+    ptx::pin(out_.value);
+    ptx::pin(p_);
+    start_weighted_sum<T>(p_, v, 0, out_has_sums_, out_);
+  }
+
+  WARPMAX_DEVICE RowFactors<float> finish(uint32_t item) const {
+    return finish_rows(args_, shared_.work(item), first_row(), softmax_);
+  }
+
+  WARPMAX_DEVICE void store(uint32_t item, const RowFactors<float>& final) {
+    const Work& work = shared_.work(item);
+    if constexpr (!Shared::kStagesRows) {
+      store_rows<T>(args_, work, first_row(), out_, final);
+    } else if (args_.split_sums != nullptr) {
+      store_split(args_, work, first_row(), out_);
+    } else {
+      shared_.rows[warp_].store(out_, final, args_.value_size,
+                                query_rows<T>(args_, args_.out, work, first_row()));
+    }
+  }
+
+  const KernelArgs& args_;
+  int bias_rows_;
+  Shared& shared_;
+  int warp_;
+  uint32_t step_ = 0;
+  uint32_t items_ = 0;  // begun so far
+  bool out_has_sums_ = false;
+  OnlineSoftmax<T> softmax_;
+  uint32_t p_[Traits::kKeys / 4] = {};
+  Fragment<float, Traits::kValueSize> out_{};
+};
+
+}  // namespace warpmax::attention::sm90

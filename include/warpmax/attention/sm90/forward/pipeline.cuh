@@ -1,0 +1,102 @@
+// What the producer and the consumers share: a ring of stages in shared memory.
+//
+// Work is one stream of steps, across all of a block's items. A step brings a key tile, with its
+// bias and, at an item's first step, the queries; and it brings the values of the step before.
+#pragma once
+
+#include "warpmax/attention/schedule/key_tiles.cuh"
+#include "warpmax/attention/sm90/forward/staged_rows.cuh"
+
+namespace warpmax::attention::sm90 {
+
+// Flags of a step, beside those of its KeyTile.
+inline constexpr uint32_t kStartsItem = 4;
+inline constexpr uint32_t kEndsStream = 8;  // it brings only values
+inline constexpr uint32_t kOrdinaryFollows =
+    16;  // the next is in the same item, and wholly visible
+
+template <class Traits>
+struct Pipeline {
+  static constexpr int kConsumers = Traits::kRows / ptx::kWarpgroupRows;  // warpgroups
+  static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static_assert(kConsumers == 2 || kConsumers == 3);
+
+  static constexpr bool kTakesMask =
+      Traits::kGeneral || plain_takes_mask(Kernel::kSm90, Traits::kValueSize);
+
+  static constexpr int kHeadPanels = ceil_div(Traits::kHeadSize, kPanelColumns);
+  static constexpr int kValuePanels = ceil_div(Traits::kValueSize, kPanelColumns);
+  static constexpr int kBiasPanels = Traits::kKeys / kPanelColumns;
+  static constexpr int kQueryBytes = kHeadPanels * Traits::kRows * kRowBytes;
+  static constexpr int kKeyBytes = kHeadPanels * Traits::kKeys * kRowBytes;
+  static constexpr int kValueBytes = kValuePanels * Traits::kKeys * kRowBytes;
+  static constexpr int kBiasBytes = kBiasPanels * Traits::kRows * kRowBytes;
+
+  static constexpr int kStages = !Traits::kGeneral && Traits::kHeadSize <= 64 ? 4 : 2;
+
+  // A second tile of queries hides an item's first load. A staged bias takes its place where there
+  // is no room for both.
+  static constexpr int kRoom = 224 * 1024 - kStages * (kKeyBytes + kValueBytes) - kQueryBytes;
+  static constexpr bool kStagesBias = Traits::kGeneral && kStages * kBiasBytes <= kRoom;
+  static constexpr int kBiasRoom = kStagesBias ? kStages * kBiasBytes : 0;
+  static constexpr bool kDoublesQueries = kQueryBytes <= kRoom;
+  static constexpr bool kDoublesQueriesWithBias = kQueryBytes + kBiasRoom <= kRoom;
+  static constexpr int kSpareBytes = kDoublesQueriesWithBias
+                                         ? kQueryBytes + kBiasRoom
+                                         : larger(kDoublesQueries ? kQueryBytes : 0, kBiasRoom);
+  static_assert(kRoom >= 0);
+
+  using Rows = StagedRows<typename Traits::T>;
+  static constexpr int kConsumerWarps = Traits::kRows / kWarpRows;
+  static constexpr bool kStagesRows = kSpareBytes + kConsumerWarps * sizeof(Rows) <= kRoom;
+
+  // A consumer reads an item's Work until the next item's first step is over, and the producer is
+  // at most kStages steps ahead of that.
+  static constexpr int kItemSlots = 2 * kStages;
+  static_assert(kItemSlots >= kStages + 2);
+
+  alignas(1024) char keys[kStages][kKeyBytes];
+  char values[kStages][kValueBytes];
+  char queries_and_bias[kQueryBytes + kSpareBytes];
+  Rows rows[kStagesRows ? kConsumerWarps : 1];
+  Work items[kItemSlots];
+  alignas(8) KeyTile tiles[kStages];
+  // Two rings. The producer and every consumer warp await every step in order, so none meets a
+  // phase early. A stage is loaded again only once all consumers have freed it, and freed only once
+  // it is loaded, so none misses a phase.
+  ptx::SharedBarrier keys_loaded[kStages];  // also the tile, the Work, the queries and the bias
+  ptx::SharedBarrier keys_free[kStages];
+  ptx::SharedBarrier values_loaded[kStages];
+  ptx::SharedBarrier values_free[kStages];
+
+  static WARPMAX_DEVICE uint32_t stage(uint32_t step) { return step % kStages; }
+  static WARPMAX_DEVICE uint32_t parity(uint32_t step) { return step / kStages % 2; }
+
+  static WARPMAX_DEVICE int query_slots(bool stages_bias) {
+    return (kStagesBias && stages_bias ? kDoublesQueriesWithBias : kDoublesQueries) ? 2 : 1;
+  }
+
+  WARPMAX_DEVICE char* queries(uint32_t item, bool stages_bias) {
+    return queries_and_bias + (item & (query_slots(stages_bias) - 1)) * kQueryBytes;
+  }
+
+  WARPMAX_DEVICE char* bias(uint32_t step) {
+    return queries_and_bias + sizeof(queries_and_bias) - kBiasRoom + stage(step) * kBiasBytes;
+  }
+
+  WARPMAX_DEVICE Work& work(uint32_t item) { return items[item % kItemSlots]; }
+
+  WARPMAX_DEVICE void init_barriers() {
+    for (int s = 0; s < kStages; ++s) {
+      keys_loaded[s].init(1);
+      values_loaded[s].init(1);
+      keys_free[s].init(kConsumerWarps);
+      values_free[s].init(kConsumerWarps);
+    }
+    ptx::publish_shared();
+  }
+};
+
+}  // namespace warpmax::attention::sm90

@@ -1,0 +1,172 @@
+// Where a warp's gradients go. Every key tile adds to dQ, so that is accumulated in fp32, and
+// converted at the end.
+#pragma once
+
+#include "warpmax/attention/schedule/query_steps.cuh"
+#include "warpmax/attention/tile/results.cuh"
+#include "warpmax/ptx/atomic.cuh"
+
+namespace warpmax::attention {
+
+// A lane's share of 16 rows of dQ's accumulator, from some column on, in the order that the lanes
+// hold them.
+class DqRows {
+ public:
+  // `tile` has rows of `size`.
+  WARPMAX_DEVICE DqRows(float* tile, int size, int first_row, int column,
+                        int lane = fresh_lane_index())
+      : sums_(tile + (first_row * size + column * kWarpRows + lane * (ptx::kAddsVectors ? 4 : 1))) {
+  }
+
+  template <int kColumns>
+  WARPMAX_DEVICE void write(const Fragment<float, kColumns>& values) const {
+    WARPMAX_UNROLL
+    for (int e = 0; e < values.kSize; e += 4)
+      *reinterpret_cast<float4*>(at(e)) = {values[e], values[e + 1], values[e + 2], values[e + 3]};
+  }
+
+  template <int kColumns>
+  WARPMAX_DEVICE void add(const Fragment<float, kColumns>& values) const {
+    WARPMAX_UNROLL
+    for (int e = 0; e < values.kSize; e += 4) {
+      if constexpr (ptx::kAddsVectors) {
+        ptx::add_to(at(e), values[e], values[e + 1], values[e + 2], values[e + 3]);
+      } else {
+        WARPMAX_UNROLL
+        for (int i = 0; i < 4; ++i) ptx::add_to(at(e + i), values[e + i]);
+      }
+    }
+  }
+
+  // kInShared is for sm_90 on.
+  template <int kColumns, bool kInShared = false>
+  WARPMAX_DEVICE Fragment<float, kColumns> read() const {
+    Fragment<float, kColumns> values;
+    WARPMAX_UNROLL
+    for (int e = 0; e < values.kSize; e += 4) {
+      if constexpr (ptx::kAddsVectors) {
+        const auto* source = reinterpret_cast<const float4*>(at(e));
+        const float4 four = kInShared ? *source : __ldcg(source);
+        memcpy(&values[e], &four, sizeof(four));
+      } else {
+        WARPMAX_UNROLL
+        for (int i = 0; i < 4; ++i) values[e + i] = __ldcg(at(e + i));
+      }
+    }
+    return values;
+  }
+
+ private:
+  WARPMAX_DEVICE float* at(int element) const {
+    if (!ptx::kAddsVectors) return sums_ + element * kLanes;
+    return static_cast<float*>(__builtin_assume_aligned(sums_, 16)) + element / 4 * 4 * kLanes +
+           element % 4;
+  }
+
+  float* sums_;
+};
+
+// The same for the rows, fewer than 16, with which a sequence ends. They lie row by row, so that a
+// short sequence takes no more memory than its own rows.
+class LastDqRows {
+ public:
+  // `tile` has `rows`.
+  WARPMAX_DEVICE LastDqRows(float* tile, int size, int first_row, int column, int rows,
+                            int lane = fresh_lane_index())
+      : sums_(tile + ((first_row + lane_row(lane, 0)) * size + column + lane_column(lane))),
+        size_(size),
+        rows_(rows - first_row - lane_row(lane, 0)) {}
+
+  template <int kColumns>
+  WARPMAX_DEVICE void write(const Fragment<float, kColumns>& values) const {
+    for_each_pair<kColumns>([&](int e, float2* pair) { *pair = {values[e], values[e + 1]}; });
+  }
+
+  template <int kColumns>
+  WARPMAX_DEVICE void add(const Fragment<float, kColumns>& values) const {
+    for_each_pair<kColumns>(
+        [&](int e, float2* pair) { ptx::add_to(&pair->x, values[e], values[e + 1]); });
+  }
+
+  template <int kColumns>
+  WARPMAX_DEVICE Fragment<float, kColumns> read() const {
+    Fragment<float, kColumns> values{};
+    for_each_pair<kColumns>([&](int e, float2* pair) {
+      const float2 two = __ldcg(pair);
+      memcpy(&values[e], &two, sizeof(two));
+    });
+    return values;
+  }
+
+ private:
+  template <int kColumns, class Visit>
+  WARPMAX_DEVICE void for_each_pair(Visit visit) const {
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      if (lane_row(0, r) >= rows_) continue;
+      WARPMAX_UNROLL
+      for (int e = 2 * r; e < kColumns / 2; e += 4)
+        visit(e, reinterpret_cast<float2*>(sums_ + lane_row(0, r) * size_ + column_of(e)));
+    }
+  }
+
+  float* sums_;
+  int size_;
+  int rows_;
+};
+
+// Calls use(rows) with whichever of the two has a tile's 16 rows from `first_row` on.
+template <class Use>
+WARPMAX_DEVICE auto with_dq_rows(const BackwardArgs& args, TileRows rows, int size, int first_row,
+                                 int column, Use use) {
+  const TileRows own{rows.first + first_row, rows.count - first_row};
+  float* sums = args.dq_of(own, size);
+  if (own.count >= kWarpRows) return use(DqRows(sums, size, 0, column));
+  return use(LastDqRows(sums, size, 0, column, own.count));
+}
+
+// In deterministic mode, the warps that share a part of dQ add to it in the order of their keys.
+class DqOrder {
+ public:
+  DqOrder() = default;
+  WARPMAX_DEVICE DqOrder(const BackwardArgs& args, const QueryStep& step, uint32_t tile_keys)
+      : slot_(args.slot(step.work)),
+        after_(step.predecessor),
+        own_(step.tile.key / tile_keys + 1) {}
+
+  WARPMAX_DEVICE uint32_t slot() const { return slot_; }
+  WARPMAX_DEVICE bool is_first() const { return after_ == 0; }
+
+  // `part` is the part of the tile that the calling warp adds to. The wait ends: it is for an
+  // item with a lower number, and running blocks take the numbers from a counter.
+  WARPMAX_DEVICE void await(const BackwardArgs& args, int part) const {
+    if (args.orders_dq && after_ != 0) ptx::await_value(args.dq_flags_of(slot_) + part, after_);
+  }
+
+  WARPMAX_DEVICE void pass(const BackwardArgs& args, int part) const {
+    if (!args.orders_dq) return;
+    __syncwarp();  // every lane has added
+    if (fresh_lane_index() == 0) ptx::publish_value(args.dq_flags_of(slot_) + part, own_);
+  }
+
+ private:
+  uint32_t slot_ = 0;
+  int after_ = 0;
+  int own_ = 0;
+};
+
+// dK or dV of 16 keys, from `token` and `column` on. `keys` of them exist.
+template <class T, int kColumns>
+WARPMAX_DEVICE void store_dkv(const BackwardArgs& args, bool of_keys, RowIndex<int> token, int keys,
+                              int column, const Fragment<float, kColumns>& sums) {
+  const View& view = of_keys ? args.grad.k : args.grad.v;
+  const float factor = (of_keys ? args.dq_dk_scale : args.dropout.keep_scale).as<float>();
+  const int columns = (of_keys ? args.head_size : args.value_size) - column;
+  store_fragment<T>(sums, {{factor, factor}}, columns, [&](int key) {
+    return key < keys
+               ? view.row<T>(RowIndex<int>{token.batch, token.head, token.query + key}) + column
+               : nullptr;
+  });
+}
+
+}  // namespace warpmax::attention

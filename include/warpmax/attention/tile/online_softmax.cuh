@@ -1,0 +1,144 @@
+// The running maximum and sum of a lane's two rows.
+#pragma once
+
+#include "warpmax/attention/plan/kernel_args.h"
+#include "warpmax/mma/warp.cuh"
+#include "warpmax/ptx/memory.cuh"
+
+namespace warpmax::attention {
+
+// What the sums of values of a lane's two rows are multiplied by.
+template <class Acc>
+struct RowFactors {
+  Acc factor[2] = {1, 1};
+
+  template <int kColumns>
+  WARPMAX_DEVICE void apply(Fragment<Acc, kColumns>& values) const {
+    WARPMAX_UNROLL
+    for (int e = 0; e < values.kSize; ++e) values[e] *= factor[row_of(e)];
+  }
+};
+
+template <class T>
+class OnlineSoftmax {
+  using Acc = Accumulator<T>;
+  static constexpr bool kHalf = sizeof(T) == 2;
+  // Of what runs along a whole row. In fp32, a long row's roundings would pass fp32's own bound.
+  using Sum = std::conditional_t<kHalf, float, double>;
+
+ public:
+  // For half types, a row's maximum is only a reference point: it is updated when a score passes it
+  // by the headroom, so most tiles need no rescaling and no exchange between lanes.
+  // Otherwise the whole warp calls rescale(RowFactors). kSeldomGrows puts a cheaper test first.
+  template <bool kSeldomGrows = false, int kKeys, class Rescale>
+  WARPMAX_DEVICE void update_maxima(const KernelArgs& args, Fragment<Acc, kKeys>& scores,
+                                    Rescale rescale) {
+    if constexpr (kSeldomGrows) {
+      if (!__any_sync(kAllLanes, may_pass_limit(scores, 0) | may_pass_limit(scores, 1))) return;
+    }
+    const Acc unit = args.score_unit_log2.as<Acc>();
+    const Acc headroom = kHalf ? args.headroom : 0;
+    Acc largest[2];
+    bool unusual = false;
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      largest[r] = largest_in_row(scores, r);
+      unusual |= (largest[r] > max_[r] + headroom) | !can_fuse(max_[r], unit);
+    }
+    if (!__any_sync(kAllLanes, unusual)) return;
+
+    RowFactors<Sum> factors;
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      largest[r] = quad_max(largest[r]);
+      const Acc max = largest[r] > max_[r] + headroom ? largest[r] : max_[r];
+      factors.factor[r] = exp2((Sum{max_[r]} - max) * args.score_unit_log2.as<Sum>());
+      sum_[r] *= factors.factor[r];
+      max_[r] = max;
+      const bool has_limit = can_fuse(max, unit) && max + headroom > 0;
+      limit_bits_[r] = has_limit ? __float_as_int(max + headroom) : INT32_MIN;
+    }
+    if (__any_sync(kAllLanes, !can_fuse(max_[0], unit) | !can_fuse(max_[1], unit))) {
+      subtract_huge_maxima(scores, unit);
+    }
+    rescale(factors);
+  }
+
+  // Then turns the scores into weights.
+  template <int kKeys>
+  WARPMAX_DEVICE void add_weights(const KernelArgs& args, Fragment<Acc, kKeys>& scores) {
+    const Acc unit = args.score_unit_log2.as<Acc>();
+    Acc offset[2];
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      if constexpr (kHalf) ptx::opaque(max_[r]);  // or this is copied into each branch above
+      offset[r] = can_fuse(max_[r], unit) ? -max_[r] * unit : 0;
+    }
+    // Summed apart from the other tiles, or each small weight would vanish beside a large one.
+    Acc of_tile[2];
+    WARPMAX_UNROLL
+    for (int e = 0; e < scores.kSize; ++e) {
+      scores[e] = exp2(fma(scores[e], unit, offset[row_of(e)]));
+      of_tile[row_of(e)] = column_of(e) == 0 ? scores[e] : of_tile[row_of(e)] + scores[e];
+    }
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) sum_[r] += of_tile[r];
+  }
+
+  // Depends on every weight so far, and is not negative.
+  WARPMAX_DEVICE Acc checksum() const { return sum_[0] + sum_[1]; }
+
+  // The whole quad calls this.
+  WARPMAX_DEVICE WeightSum<Acc> total(const KernelArgs& args, int r) const {
+    const auto sum = static_cast<Acc>(quad_sum(sum_[r]));
+    return {sum == 0 ? initial_max<Acc>() : max_[r] * args.score_unit.as<Acc>(), sum};
+  }
+
+ private:
+  static WARPMAX_DEVICE float exp2(float x) { return ptx::exp2(x); }
+  static WARPMAX_DEVICE double exp2(double x) { return ::exp2(x); }
+
+  // score * unit + offset is one instruction, but the offset is rounded, which a huge one shows.
+  static WARPMAX_DEVICE bool can_fuse(Acc max, Acc unit) {
+    return kHalf && Math<Acc>::abs(max * unit) < 1024;
+  }
+
+  // Against a positive limit floats compare as their bits do, and Hopper takes the largest of three
+  // integers at once.
+  template <class Scores>
+  WARPMAX_DEVICE bool may_pass_limit(const Scores& scores, int r) const {
+    int largest[2] = {__float_as_int(scores[2 * r]), __float_as_int(scores[2 * r + 1])};
+    WARPMAX_UNROLL
+    for (int e = 4 + 2 * r; e < Scores::kSize; e += 4) {
+      int& chain = largest[e / 4 % 2];
+      chain = __vimax3_s32(chain, __float_as_int(scores[e]), __float_as_int(scores[e + 1]));
+    }
+    return max(largest[0], largest[1]) >= limit_bits_[r];
+  }
+
+  template <class Scores>
+  static WARPMAX_DEVICE Acc largest_in_row(const Scores& scores, int r) {
+    Acc even = scores[2 * r];
+    Acc odd = scores[2 * r + 1];
+    WARPMAX_UNROLL
+    for (int e = 4 + 2 * r; e < Scores::kSize; e += 4) {
+      even = Math<Acc>::max(even, scores[e]);
+      odd = Math<Acc>::max(odd, scores[e + 1]);
+    }
+    return Math<Acc>::max(even, odd);
+  }
+
+  template <class Scores>
+  WARPMAX_DEVICE void subtract_huge_maxima(Scores& scores, Acc unit) const {
+    const Acc subtracted[2] = {can_fuse(max_[0], unit) ? 0 : max_[0],
+                               can_fuse(max_[1], unit) ? 0 : max_[1]};
+    WARPMAX_UNROLL
+    for (int e = 0; e < Scores::kSize; ++e) scores[e] -= subtracted[row_of(e)];
+  }
+
+  Acc max_[2] = {initial_max<Acc>(), initial_max<Acc>()};
+  int limit_bits_[2] = {INT32_MIN, INT32_MIN};  // of max + headroom, if may_pass_limit() can tell
+  Sum sum_[2] = {};                             // of this lane's weights only
+};
+
+}  // namespace warpmax::attention

@@ -1,0 +1,106 @@
+// Writing one warp's 16 finished rows.
+#pragma once
+
+#include "warpmax/attention/schedule/work.h"
+#include "warpmax/attention/tile/online_softmax.cuh"
+#include "warpmax/attention/tile/row_result.h"
+#include "warpmax/ptx/half.cuh"
+#include "warpmax/ptx/memory.cuh"
+
+namespace warpmax::attention {
+
+// Writes `lse`, or a split's sums of weights. Returns what makes the sums of values final.
+template <class T, class Acc = Accumulator<T>>
+WARPMAX_DEVICE RowFactors<Acc> finish_rows(const KernelArgs& args, const Work& work, int first_row,
+                                           const OnlineSoftmax<T>& softmax) {
+  // Even lanes work out the upper row, and odd lanes the lower.
+  const int lane = fresh_lane_index();
+  const WeightSum<Acc> upper = softmax.total(args, 0);
+  const WeightSum<Acc> lower = softmax.total(args, 1);
+  const WeightSum<Acc> total = lane % 2 == 0 ? upper : lower;
+  const TileRow row = work.row(args, first_row + lane_row(lane, lane % 2));
+  const bool writes = row.exists && lane % 4 < 2;
+
+  if constexpr (sizeof(T) == 2) {
+    if (args.split_sums != nullptr) {
+      if (writes) args.split_sums[args.split_row(work.split, work.token(row.index))] = total;
+      return {};
+    }
+  }
+  const RowResult<Acc> result = finish_row(args, row.index.head, total);
+  if (writes) result.write_lse(args, args.tokens_are_a_bound ? row.index : work.token(row.index));
+  return {
+      {__shfl_sync(kAllLanes, result.factor, 0, 4), __shfl_sync(kAllLanes, result.factor, 1, 4)}};
+}
+
+template <int kColumns>
+WARPMAX_DEVICE void store_split(const KernelArgs& args, const Work& work, int first_row,
+                                const Fragment<float, kColumns>& values) {
+  const int lane = fresh_lane_index();
+  WARPMAX_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const TileRow row = work.row(args, first_row + lane_row(lane, r));
+    float* target = args.split_values + lane_column(lane) +
+                    args.split_row(work.split, work.token(row.index)) * args.value_size;
+    const int columns = row.exists ? args.value_size : 0;
+    WARPMAX_UNROLL
+    for (int e = 2 * r; e < values.kSize; e += 4) {
+      if (column_of(e) >= columns) continue;
+      *reinterpret_cast<float2*>(target + column_of(e)) = {values[e], values[e + 1]};
+    }
+  }
+}
+
+// Writes the first `columns` of values * final. target(row) is where one of the 16 rows goes, or
+// null. A quad trades its pairs, so that it stores 64 adjacent bytes: memory is slow to take fewer.
+template <class T, int kColumns, class Target>
+WARPMAX_DEVICE void store_fragment(const Fragment<float, kColumns>& values,
+                                   const RowFactors<float>& final, int columns, Target target) {
+  const int lane = fresh_lane_index();
+  const int first_column = lane % 4 * 8;
+  WARPMAX_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    T* row = target(lane_row(lane, r));
+    const int own_columns = row != nullptr ? columns - first_column : 0;
+    WARPMAX_UNROLL
+    for (int column = 0; column < kColumns; column += 32) {
+      uint32_t pairs[4] = {};
+      WARPMAX_UNROLL
+      for (int p = 0; p < 4; ++p) {
+        const int e = column / 2 + 4 * p + 2 * r;
+        if (e < values.kSize)
+          pairs[p] = ptx::pack_scaled<T>(values[e], values[e + 1], final.factor[r]);
+      }
+      quad_transpose(pairs);
+      ptx::store_if(column < own_columns, row + first_column + column, pairs);
+    }
+  }
+}
+
+// The target for a warp's rows of a tensor that is laid out as q is.
+template <class T>
+WARPMAX_DEVICE auto query_rows(const KernelArgs& args, const View& view, const Work& work,
+                               int first_row, int column = 0) {
+  return [&, first_row, column](int number) -> T* {
+    const TileRow row = work.row(args, first_row + number);
+    return row.exists ? view.row<T>(work.token(row.index)) + column : nullptr;
+  };
+}
+
+template <class T, int kColumns>
+WARPMAX_DEVICE void store_rows(const KernelArgs& args, const Work& work, int first_row,
+                               const Fragment<float, kColumns>& values,
+                               const RowFactors<float>& final) {
+  if (args.split_sums != nullptr) return store_split(args, work, first_row, values);
+  store_fragment<T>(values, final, args.value_size, query_rows<T>(args, args.out, work, first_row));
+}
+
+// Weights as the left operand of the product with the values.
+template <class T, int kKeys>
+WARPMAX_DEVICE void pack_weights(const Fragment<float, kKeys>& weights,
+                                 uint32_t (&pairs)[kKeys / 4]) {
+  WARPMAX_UNROLL
+  for (int p = 0; p < kKeys / 4; ++p) pairs[p] = ptx::pack<T>(weights[2 * p], weights[2 * p + 1]);
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,86 @@
+// The backward kernels: grad_x = scale * p * (grad - dot), where dot is the row's sum of p * grad.
+#pragma once
+
+#include "warpmax/softmax/rows/fragment.cuh"
+#include "warpmax/softmax/rows/gradient_terms.cuh"
+
+namespace warpmax::softmax {
+
+// Prepares a loaded fragment and returns its share of the row's dot.
+template <class Traits>
+WARPMAX_DEVICE auto partial_dot(Fragment<Traits, GradientTerms>& fragment, const Row<Traits>& row) {
+  using Acc = typename Traits::Acc;
+  prepare_terms(row, fragment);
+  Acc dot = 0;
+  fragment.for_each([&](auto& part, auto span) {
+    Acc probability[span.kKeys], grad[span.kKeys];
+    part.terms(row, span, probability, grad);
+    for_each_key(grad, [&](int k) {
+      if (probability[k] != 0) dot = fma(probability[k], grad[k], dot);  // as weighted()
+    });
+    if constexpr (Traits::kPass == Pass::kBackwardFromX) part.chain_through_softcap(row);
+  });
+  return dot;
+}
+
+template <class Traits, class Acc>
+WARPMAX_DEVICE void write_row_gradients(const Row<Traits>& row, int rank, Acc dot) {
+  const Params& params = row.params;
+  if (rank != 0 || row.idle()) return;
+  if (params.row_dot) *params.row_dot.row<Acc>(row.index) = dot;
+  if (Traits::kPass == Pass::kBackwardFromX && params.grad_sink) {
+    *params.grad_sink.row<Acc>(row.index) =
+        score_gradient(probability_of(row.sink(), row.stats), Acc(0), dot);
+  }
+}
+
+template <class Traits, class Acc>
+WARPMAX_DEVICE void write_grad_x(Fragment<Traits, GradientTerms>& fragment, const Row<Traits>& row,
+                                 Acc dot) {
+  const Acc scale = row.params.scale.template as<Acc>();
+  fragment.for_each([&](auto& part, auto span) {
+    Acc probability[span.kKeys], grad[span.kKeys];
+    part.terms(row, span, probability, grad);
+    for_each_key(grad,
+                 [&](int k) { grad[k] = scale * score_gradient(probability[k], grad[k], dot); });
+    store(row.result, span, grad);
+  });
+}
+
+template <class Traits>
+__global__ __maxnreg__(Traits::kRegisters) void backward_kernel(
+    const __grid_constant__ KernelArgs args) {
+  typename Traits::Group group;
+  const Row<Traits> row(args, args.order.row(group.slot()));
+  if (leave_if_hidden(row, group)) return;
+
+  Fragment<Traits, GradientTerms> fragment(row, {row, group});
+  const auto dot = group.total(lane_sum<group.kLanes>(partial_dot(fragment, row)));
+  write_row_gradients(row, group.rank(), dot);
+  if (row.has_result()) write_grad_x(fragment, row, dot);
+}
+
+template <class Traits>
+__global__ __maxnreg__(Traits::kRegisters) void streaming_backward_kernel(
+    const __grid_constant__ KernelArgs args) {
+  using Acc = typename Traits::Acc;
+  typename Traits::Group group;
+  const Row<Traits> row(args, args.order.row(group.slot()));
+
+  double own_dot = 0;
+  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+    Fragment<Traits, GradientTerms> tile(row, {row, group, offset});
+    own_dot += partial_dot(tile, row);
+  }
+  const Acc dot = group.total(lane_sum<group.kLanes>(static_cast<Acc>(own_dot)));
+  write_row_gradients(row, group.rank(), dot);
+  if (!row.has_result()) return;
+
+  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+    Fragment<Traits, GradientTerms> tile(row, {row, group, offset});
+    partial_dot(tile, row);
+    write_grad_x(tile, row, dot);
+  }
+}
+
+}  // namespace warpmax::softmax

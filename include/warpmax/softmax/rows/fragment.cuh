@@ -1,0 +1,112 @@
+// A thread's share of a row: a few vectors, interleaved with its neighbours', and a few edge keys.
+#pragma once
+
+#include "warpmax/softmax/rows/row.cuh"
+
+namespace warpmax::softmax {
+
+// Which spans a thread owns. Each warp takes one stretch of the row, and the first takes the edges.
+template <class Traits>
+class Share {
+  using Index = typename Traits::Index;
+  using Group = typename Traits::Group;
+  static constexpr int kWidth = Traits::kWidth;
+  static constexpr int kLanes = Group::kLanes;
+  static constexpr int kEdgeKeys = larger(1, RowSplit<kWidth, Index>::kEdgeSlots / kLanes);
+  static constexpr int kStretchKeys = Traits::kVectors * kLanes * kWidth;
+  static_assert(kEdgeKeys <= kWidth, "a thread's edge keys lie in one vector");
+
+ public:
+  using VectorSpan = Span<kWidth, true, Index>;
+  using EdgeSpan = Span<kEdgeKeys, false, Index>;
+
+  // Keys that a group's shares cover together. A longer row is streamed in tiles of this size.
+  static WARPMAX_DEVICE Index tile_keys(const Group& group) {
+    return group.size() / kLanes * kStretchKeys;
+  }
+
+  // Whether the band, or the row's end, leaves this warp's stretch of the first tile empty.
+  static WARPMAX_DEVICE bool stretch_is_hidden(const Row<Traits>& row, const Group& group) {
+    return !row.visible.overlaps(stretch_begin(row, group), kStretchKeys);
+  }
+
+  WARPMAX_DEVICE Share(const Row<Traits>& row, const Group& group, Index tile_offset = 0)
+      : first_(row.template span_at<VectorSpan>(tile_offset + stretch_begin(row, group) +
+                                                group.rank() % kLanes * kWidth)),
+        edge_(row.template span_at<EdgeSpan>(
+            tile_offset == 0 ? row.split.edge_key(group.rank() * kEdgeKeys) : row.keys)) {}
+
+  WARPMAX_DEVICE VectorSpan vector(int v) const {
+    VectorSpan span = first_;
+    span.offset = v * kLanes * kWidth;
+    return span;
+  }
+
+  WARPMAX_DEVICE EdgeSpan edge() const { return edge_; }
+
+ private:
+  static WARPMAX_DEVICE Index stretch_begin(const Row<Traits>& row, const Group& group) {
+    return row.split.begin() + group.rank() / kLanes * kStretchKeys;
+  }
+
+  VectorSpan first_;
+  EdgeSpan edge_;
+};
+
+// A warp that the band hides entirely writes its zeros and leaves the group. Returns whether it
+// did.
+template <class Traits>
+WARPMAX_DEVICE bool leave_if_hidden(const Row<Traits>& row, typename Traits::Group& group) {
+  if (!group.may_abstain() || !Share<Traits>::stretch_is_hidden(row, group)) return false;
+  group.abstain();
+  if (!row.has_result()) return true;
+  const Share<Traits> share(row, group);
+  const typename Traits::Acc zeros[Traits::kWidth] = {};
+  WARPMAX_UNROLL
+  for (int v = 0; v < Traits::kVectors; ++v) store(row.result, share.vector(v), zeros);
+  return true;
+}
+
+// A share in registers. Part<Traits, Span> holds those of one span.
+template <class Traits, template <class, class> class Part>
+class Fragment {
+ public:
+  // Issues all loads.
+  WARPMAX_DEVICE Fragment(const Row<Traits>& row, const Share<Traits>& share) : share_(share) {
+    for_each([&](auto& part, auto span) { part.load(row, span); });
+    if constexpr (Traits::kVectors > 4) ptx::issue_loads_now();  // fewer stay in place unaided
+  }
+
+  // Calls step(part, span) on every part, also on those outside the row or the band: they load
+  // nothing and compute on hidden values, which is cheaper than branching around them.
+  template <class Step>
+  WARPMAX_DEVICE void for_each(Step step) {
+    WARPMAX_UNROLL
+    for (int v = 0; v < Traits::kVectors; ++v) step(vectors_[v], share_.vector(v));
+    if constexpr (Traits::kRagged) step(edge_, share_.edge());
+  }
+
+ private:
+  Share<Traits> share_;
+  Part<Traits, typename Share<Traits>::VectorSpan> vectors_[Traits::kVectors];
+  Part<Traits, typename Share<Traits>::EdgeSpan> edge_;
+};
+
+// Like a Fragment of one span.
+template <class Traits, template <class, class> class Part, class Span>
+struct OnePart {
+  Span span;
+  Part<Traits, Span> part;
+
+  template <class Row>
+  WARPMAX_DEVICE OnePart(const Row& row, Span span) : span(span) {
+    part.load(row, span);
+  }
+
+  template <class Step>
+  WARPMAX_DEVICE void for_each(Step step) {
+    step(part, span);
+  }
+};
+
+}  // namespace warpmax::softmax

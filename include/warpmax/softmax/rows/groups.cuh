@@ -1,0 +1,126 @@
+// The threads that share a row: some lanes of a warp, or the blocks of a cluster.
+#pragma once
+
+#include "warpmax/ptx/barrier.cuh"
+#include "warpmax/ptx/cluster.cuh"
+#include "warpmax/score/probability.h"
+#include "warpmax/softmax/plan/plan.h"
+
+namespace warpmax::softmax {
+
+// A butterfly leaves the result in every lane, where CUB's reductions would need a broadcast.
+template <int kLanes, class Acc, class Combine>
+WARPMAX_DEVICE Acc butterfly(Acc value, Combine combine) {
+  WARPMAX_UNROLL
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+  }
+  return value;
+}
+
+template <int kLanes, class Acc>
+WARPMAX_DEVICE Acc lane_max(Acc value) {
+  return butterfly<kLanes>(value, [](Acc a, Acc b) { return fmax(a, b); });
+}
+
+template <int kLanes, class Acc>
+WARPMAX_DEVICE Acc lane_sum(Acc value) {
+  return butterfly<kLanes>(value, [](Acc a, Acc b) { return a + b; });
+}
+
+// What a group adds up: plain numbers, or sums of weights that each have their own maximum.
+template <int kLanes, class Acc>
+WARPMAX_DEVICE WeightSum<Acc> lane_sum(WeightSum<Acc> weights) {
+  const Acc max = lane_max<kLanes>(weights.max);
+  return {max, lane_sum<kLanes>(weights.sum_relative_to(max))};
+}
+
+template <class Partial, int kLanesPerRow>
+class WarpGroup {
+ public:
+  static constexpr int kLanes = kLanesPerRow;
+  static_assert(kLanes > 0 && kWarpSize % kLanes == 0);
+
+  WARPMAX_DEVICE uint32_t slot() const {
+    return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
+  }
+  WARPMAX_DEVICE uint32_t rank() const { return threadIdx.x % kLanes; }
+  WARPMAX_DEVICE uint32_t size() const { return kLanes; }
+
+  WARPMAX_DEVICE Partial total(Partial of_warp) { return of_warp; }
+  WARPMAX_DEVICE bool may_abstain() const { return false; }
+  WARPMAX_DEVICE void abstain() {}
+};
+
+// One block, or a cluster of them. Each warp calls either total() or abstain(), once.
+template <class Partial>
+class BlockGroup {
+  static constexpr int kPartials = 16;
+  static_assert(kMaxBlockThreads / kWarpSize <= kPartials && kMaxClusterBlocks <= kPartials);
+
+  struct Shared {
+    uint64_t mailbox;
+    ptx::Message<Partial> from_warp[kPartials];
+    ptx::Message<Partial> from_block[kPartials];
+  };
+
+ public:
+  static constexpr int kLanes = kWarpSize;
+
+  WARPMAX_DEVICE BlockGroup() {
+    if (ptx::cluster_blocks() == 1) return;
+    if (threadIdx.x == 0) ptx::make_mailbox(&shared().mailbox);
+    __syncwarp();
+    ptx::cluster_arrive();
+  }
+
+  WARPMAX_DEVICE uint32_t slot() const { return ptx::cluster_index(); }
+  WARPMAX_DEVICE uint32_t rank() const { return ptx::cluster_rank() * blockDim.x + threadIdx.x; }
+  WARPMAX_DEVICE uint32_t size() const { return ptx::cluster_blocks() * blockDim.x; }
+
+  // From each warp's partial to the row's.
+  WARPMAX_DEVICE Partial total(Partial of_warp) {
+    publish(of_warp);
+    ptx::block_sync();  // every warp's partial is written
+    const uint32_t index = threadIdx.x % kPartials;
+    const Partial of_block = lane_sum<kPartials>(
+        index < blockDim.x / kWarpSize ? shared().from_warp[index].get() : Partial{});
+    if (ptx::cluster_blocks() == 1) return of_block;
+
+    ptx::cluster_wait();  // every block has started and made its mailbox
+    if (threadIdx.x < ptx::cluster_blocks() && threadIdx.x != ptx::cluster_rank()) {
+      ptx::send(threadIdx.x, &shared().from_block[ptx::cluster_rank()], of_block,
+                &shared().mailbox);
+    }
+    if (threadIdx.x == 0) {
+      ptx::expect_bytes(&shared().mailbox, (ptx::cluster_blocks() - 1) * sizeof(Partial));
+    }
+    ptx::await_bytes(&shared().mailbox);  // all partials are here, so none arrives after we exit
+    __syncwarp();
+    Partial partial = index == ptx::cluster_rank() ? of_block : Partial{};
+    if (index < ptx::cluster_blocks() && index != ptx::cluster_rank())
+      partial = shared().from_block[index].get();
+    return lane_sum<kPartials>(partial);
+  }
+
+  // A warp with nothing to add need not wait for the total. The first speaks for its block.
+  WARPMAX_DEVICE bool may_abstain() const { return threadIdx.x >= kWarpSize; }
+  WARPMAX_DEVICE void abstain() {
+    publish(Partial{});
+    ptx::block_arrive();
+    if (ptx::cluster_blocks() > 1) ptx::cluster_wait();  // pairs with the constructor's arrival
+  }
+
+ private:
+  static WARPMAX_DEVICE Shared& shared() {
+    __shared__ Shared storage;
+    return storage;
+  }
+
+  static WARPMAX_DEVICE void publish(Partial of_warp) {
+    if (threadIdx.x % kWarpSize == 0) shared().from_warp[threadIdx.x / kWarpSize].set(of_warp);
+    __syncwarp();
+  }
+};
+
+}  // namespace warpmax::softmax

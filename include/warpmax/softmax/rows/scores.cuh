@@ -1,0 +1,100 @@
+// The scores of one span: its inputs in flight, then the rules of core/score_rules.h in order.
+#pragma once
+
+#include "warpmax/softmax/rows/row.cuh"
+
+namespace warpmax::softmax {
+
+template <class Traits, class Span>
+class Scores {
+  using X = typename Traits::X;
+  using Acc = typename Traits::Acc;
+  static constexpr int N = Span::kKeys;
+
+ public:
+  Acc value[N];
+  Acc cap_derivative[N];  // set only with a softcap
+
+  template <class Row>
+  WARPMAX_DEVICE void load(const Row& row, const Span& span) {
+    x_.load(row.x, span);
+    if (row.has_hide()) hide_.load(row.hide, span);
+    if (!row.has_bias()) return;
+    if (row.has_fp32_bias()) {
+      bias_.template load<float>(row.bias, span);
+    } else {
+      bias_.template load<X>(row.bias, span);
+    }
+  }
+
+  template <class Row>
+  WARPMAX_DEVICE void compute(const Row& row, const Span& span) {
+    const Params& params = row.params;
+    x_.unpack(row.x, span, value);
+    for_each_key(value, [&](int k) {
+      value[k] = apply_scale<!Traits::kGeneral>(value[k], params.scale.as<Acc>());
+    });
+    if (row.has_softcap()) {
+      for_each_key(value, [&](int k) {
+        const auto capped =
+            apply_softcap(value[k], params.softcap.as<Acc>(), params.inverse_softcap.as<Acc>());
+        value[k] = capped.score;
+        cap_derivative[k] = capped.derivative;
+      });
+    }
+    if (row.has_bias()) {
+      Acc bias[N];
+      if (row.has_fp32_bias()) {
+        bias_.template unpack<float>(row.bias, span, bias);
+      } else {
+        bias_.template unpack<X>(row.bias, span, bias);
+      }
+      add_bias(bias);
+    }
+    if (row.has_alibi()) {
+      const auto offset = static_cast<Acc>(span.key() - params.band.diagonal - row.index.query);
+      for_each_key(value,
+                   [&](int k) { value[k] = apply_alibi(value[k], row.alibi_slope, offset + k); });
+    }
+    if (row.has_hide()) {
+      uint32_t hide[N];
+      hide_.unpack(row.hide, span, hide);
+      for_each_key(value, [&](int k) {
+        if (hide[k] != 0) value[k] = hidden_score<Acc>();
+      });
+    }
+  }
+
+ private:
+  // A plain sum differs from apply_bias() only where it is NaN, and one test finds that for all
+  // keys.
+  WARPMAX_DEVICE void add_bias(const Acc (&bias)[N]) {
+    Acc sum[N];
+    Acc probe = 0;
+    for_each_key(sum, [&](int k) { probe += sum[k] = value[k] + bias[k]; });
+    if (N <= 2 || __builtin_expect(isnan(probe), false)) {
+      for_each_key(sum, [&](int k) { sum[k] = apply_bias(value[k], bias[k]); });
+    }
+    for_each_key(sum, [&](int k) { value[k] = sum[k]; });
+  }
+
+  Chunk<X, Span, Fill::kHidden> x_;
+  Chunk<uint8_t, Span> hide_;
+  Chunk<std::conditional_t<Traits::kGeneral, Acc, X>, Span> bias_;
+};
+
+// `parts` has a for_each() over Scores and their spans.
+template <class Row, class Parts>
+WARPMAX_DEVICE void compute_scores(const Row& row, Parts& parts) {
+  parts.for_each([&](auto& scores, auto span) { scores.compute(row, span); });
+  if (!row.params.band.bounded) return;
+  parts.for_each([&](auto& scores, auto span) {
+    if (!span.is_cut_by_band()) return;
+    const uint32_t shown = span.shown_keys();
+    for_each_key(scores.value, [&](int k) {
+      if ((shown >> k & 1) == 0) scores.value[k] = hidden_score<typename Row::Acc>();
+    });
+  });
+}
+
+}  // namespace warpmax::softmax
