@@ -45,14 +45,15 @@ class SoftmaxCall {
     params_.grad_y = input(given_.grad_y, "grad_y", params_.y_type);
     params_.grad_x = result(given_.grad_x, "grad_x", params_.x_type);
     require(given_.grad_sink == nullptr || params_.sink, "grad_sink needs a sink");
-    if (params_.softcap.as<double>() != 0 || params_.sink || params_.dropout.seed != nullptr) {
+    if (params_.active().transform || params_.sink || params_.dropout.seed != nullptr) {
       require(params_.stats.data != nullptr,
               "stats is null; a softcap, a sink and dropout need it");
       params_.x = input(given_.x, "x", params_.x_type);
       params_.grad_sink = per_row(given_.grad_sink, "grad_sink", 1);
     } else {
       params_.y = input(given_.y, "y", params_.y_type);
-      params_.stats = params_.bias = params_.hide = params_.alibi_slopes = {};
+      params_.stats = {};
+      static_cast<ScoreParams&>(params_) = {.scale = params_.scale};  // y says what the rest did
     }
     require_success(softmax::cuda_backend::backward(params_, stream));
   }

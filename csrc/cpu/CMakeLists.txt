@@ -8,6 +8,7 @@ target_link_libraries(warpmax_cpu PUBLIC warpmax_headers torch_cpu_api OpenMP::O
 set(capabilities DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND capabilities AVX2 AVX512)
+  set(DEFAULT_flags -O1)  # few such CPUs are left, and unrolling its scalar loops takes long
 endif()
 set(AVX2_flags -mavx2 -mfma -mf16c)
 set(AVX512_flags ${AVX2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mprefer-vector-width=512)

@@ -1,4 +1,4 @@
-// The rules of core/score_rules.h, in order, for one row and a vector at a time.
+// The rules of score/rules.h, in order, for one row and a vector at a time.
 #pragma once
 
 #include "cpu/vectors.h"
@@ -19,33 +19,32 @@ class RowScores {
   RowScores(const ScoreParams& params, RowIndex<Index> index, int64_t diagonal)
       : params_(params),
         diagonal_key_(diagonal + index.query),
-        bias_(params.bias ? params.bias.row(index) : nullptr),
-        hide_(params.hide ? params.hide.row(index) : nullptr),
-        slope_(params.alibi_slopes ? params.alibi_slopes.row<Acc>(index) : nullptr),
-        scale_(params.scale.as<Acc>()),
-        softcap_(params.softcap.as<Acc>()) {}
+        active_(params.active()),
+        bias_(active_.bias ? params.bias.row(index) : nullptr),
+        hide_(active_.hide ? params.hide.row(index) : nullptr),
+        scale_(params.scale.as<Acc>()) {
+    if (active_.position_term) position_term_ = {params, index};
+  }
 
   // `x` holds the inputs of `count` keys from `key` on. Lanes past those come out hidden.
-  WARPMAX_INLINE CappedScore<V> of(V x, int64_t key, int64_t count) const {
+  WARPMAX_INLINE Transformed<V> of(V x, int64_t key, int64_t count) const {
     x = fill_from(count, x, hidden_score<Acc>());
-    CappedScore<V> result{scale_ > 0 ? apply_scale<true>(x, V(scale_)) : apply_scale(x, V(scale_)),
+    Transformed<V> result{scale_ > 0 ? apply_scale<true>(x, V(scale_)) : apply_scale(x, V(scale_)),
                           V(1)};
     V& score = result.score;
-    if (softcap_ != 0) {
-      result = apply_softcap(score, V(softcap_), V(params_.inverse_softcap.as<Acc>()));
-    }
-    if (bias_ != nullptr) {
+    if (active_.transform) result = transform_score<Acc>(params_, score);
+    if (active_.bias) {
       const int64_t stride = params_.bias.strides.along[kKey];
       const char* bias = bias_ + key * stride;
       score = apply_bias(score, params_.bias_type == DType::kFloat32
                                     ? load<Acc, float>(bias, count, stride)
                                     : load<Acc, X>(bias, count, stride));
     }
-    if (slope_ != nullptr) {
+    if (active_.position_term) {
       const auto offset = static_cast<Acc>(key - diagonal_key_);
-      score = apply_alibi(score, V(*slope_), V::arange(offset, Acc(1)));
+      score = position_term_.added_to(score, V::arange(offset, Acc(1)));
     }
-    if (hide_ != nullptr) {
+    if (active_.hide) {
       const int64_t stride = params_.hide.strides.along[kKey];
       score = unless_masked(load<Acc, uint8_t>(hide_ + key * stride, count, stride), score);
     }
@@ -59,8 +58,8 @@ class RowScores {
     const auto scaled = [scale = V(scale_)](V x, int64_t, int64_t count) {
       return apply_scale<true>(fill_from(count, x, hidden_score<Acc>()), scale);
     };
-    if (scale_ > 0 && softcap_ == 0 && bias_ == nullptr && slope_ == nullptr) {
-      if (hide_ == nullptr) return use(scaled);
+    if (scale_ > 0 && !active_.transform && !active_.bias && !active_.position_term) {
+      if (!active_.hide) return use(scaled);
       if (params_.hide.strides.along[kKey] == 1) {
         return use([scaled, hide = hide_](V x, int64_t key, int64_t count) {
           return unless_masked(load<Acc, uint8_t>(hide + key, count), scaled(x, key, count));
@@ -77,11 +76,11 @@ class RowScores {
 
   const ScoreParams& params_;
   int64_t diagonal_key_;
+  ActiveOptions active_;
   const char* bias_;
   const char* hide_;
-  const Acc* slope_;
   Acc scale_;
-  Acc softcap_;
+  PositionTerm<Acc> position_term_;
 };
 
 }  // namespace CPU_CAPABILITY

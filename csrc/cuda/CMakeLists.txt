@@ -1,5 +1,5 @@
 add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/backward_generic.cu
-                                attention/generic.cu softmax/clusters.cu softmax/entry.cu)
+                                attention/generic.cu softmax/clusters.cu softmax/entry.cpp)
 set(targets warpmax_cuda)
 
 # In this form a file's own level overrides it.
@@ -20,13 +20,13 @@ endfunction()
 
 foreach(X IN ITEMS __half __nv_bfloat16 float)
   set(Y ${X})
-  foreach(PASS IN ITEMS Forward BackwardFromY BackwardFromX)
+  foreach(PASS IN ITEMS Forward Backward)
     add_instance(warpmax_cuda softmax/instance.cu.in softmax_${PASS}_${X} ON)
   endforeach()
 endforeach()
 
-# These have few kernels, so all passes share a file.
-set(PASS All)
+# These have few kernels, so both directions share a file.
+set(PASS Both)
 foreach(types IN ITEMS "__half;float" "__nv_bfloat16;float" "double;double")
   list(POP_FRONT types X Y)
   string(COMPARE NOTEQUAL "${X}" double tuned)
@@ -46,16 +46,14 @@ if(hopper)
 endif()
 
 foreach(T IN ITEMS __half __nv_bfloat16)
+  add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
   add_instance(warpmax_cuda attention/backward_sm80.cu.in attention_backward_sm80_${T} ON)
   if(hopper)
     add_instance(warpmax_sm90 attention/backward_sm90.cu.in attention_backward_sm90_${T} ON)
-  endif()
-  foreach(VARIANT IN ITEMS Plain General)
-    add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${VARIANT}_${T} ON)
-    if(hopper)
+    foreach(VARIANT IN ITEMS Plain General)
       add_instance(warpmax_sm90 attention/sm90.cu.in attention_sm90_${VARIANT}_${T} ON)
-    endif()
-  endforeach()
+    endforeach()
+  endif()
 endforeach()
 
 foreach(target IN LISTS targets)

@@ -3,6 +3,7 @@ Python_add_library(_C MODULE WITH_SOABI
   attention/call.cpp attention/inputs.cpp attention/ops.cpp
   softmax/call.cpp softmax/ops.cpp softmax/raw.cpp)
 target_include_directories(_C PRIVATE .)
+target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)  # it has no loop that -O3 would help
 target_link_libraries(_C PRIVATE warpmax_cpu torch_python)
 if(WARPMAX_WITH_CUDA)
   target_link_libraries(_C PRIVATE warpmax_cuda c10_cuda)

@@ -30,23 +30,29 @@ Names selected(const Names& names, const c10::IValue& bits) {
 // Tensors go where autograd's hooks and checks see them, and leave None behind their names.
 void save(AutogradContext* ctx, const Values& kept) {
   variable_list tensors;
-  std::vector<c10::IValue> pairs;
+  std::vector<c10::IValue> others;
+  std::string names;
   for (const auto& [name, value] : kept) {
     if (value.isTensor()) tensors.push_back(value.toTensor());
-    pairs.emplace_back(name);
-    pairs.push_back(value.isTensor() ? c10::IValue() : value);
+    others.push_back(value.isTensor() ? c10::IValue() : value);
+    names.append(name.c_str()).push_back('\0');
   }
+  others.emplace_back(std::move(names));
   ctx->save_for_backward(std::move(tensors));
-  ctx->saved_data["kept"] = c10::ivalue::Tuple::create(std::move(pairs));
+  ctx->saved_data["kept"] = c10::ivalue::Tuple::create(std::move(others));
 }
 
 Values restore(AutogradContext* ctx) {
   const variable_list tensors = ctx->get_saved_variables();
   auto tensor = tensors.begin();
-  const auto& pairs = ctx->saved_data["kept"].toTupleRef().elements();
+  const auto& others = ctx->saved_data["kept"].toTupleRef().elements();
+  const char* names = others[others.size() - 1].toStringRef().data();
   Values kept;
-  for (size_t i = 0; i < pairs.size(); i += 2)
-    kept.set(pairs[i].toStringRef(), pairs[i + 1].isNone() ? c10::IValue(*tensor++) : pairs[i + 1]);
+  for (size_t i = 0; i + 1 < others.size(); ++i) {
+    const std::string_view name = names;
+    kept.add(Name(name), others[i].isNone() ? c10::IValue(*tensor++) : others[i]);
+    names += name.size() + 1;
+  }
   return kept;
 }
 
@@ -88,7 +94,7 @@ struct Backward : torch::autograd::Function<Backward> {
 
     const Values found = derivative.gradients(restore(ctx), grads, wanted);
     variable_list input_grads;
-    for (const std::string_view name : inputs) input_grads.push_back(found.tensor(name));
+    for (const Name name : inputs) input_grads.push_back(found.tensor(name));
     input_grads.emplace_back();  // of `call`
     return input_grads;
   }
@@ -99,7 +105,7 @@ Values call_and_record(const Op& op, const Derivative& derivative, const Values&
   Call call{op, derivative, arguments, present_inputs, {}};
   const variable_list outputs = Backward::apply(at::TensorList(inputs), &call);
   auto output = outputs.begin();
-  for (const std::string_view name : derivative.results) {
+  for (const Name name : derivative.results) {
     if (call.results.has(name)) call.results.set(name, *output++);
   }
   return std::move(call.results);

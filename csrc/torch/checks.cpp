@@ -72,7 +72,7 @@ void check_writable(const Tensor& tensor, const char* name) {
   }
 }
 
-void check_has_memory(const Tensor& tensor, const std::string& name) {
+void check_has_memory(const Tensor& tensor, const char* name) {
   if (!tensor.defined() || tensor.is_meta() || !tensor.has_storage()) return;
   const size_t needed = at::detail::computeStorageNbytes(
       tensor.sizes(), tensor.strides(), tensor.element_size(), tensor.storage_offset());

@@ -29,6 +29,6 @@ void check_broadcasts(c10::SymIntArrayRef shape, const char* name, c10::SymIntAr
 void check_writable(const Tensor& tensor, const char* name);
 
 // Raises if the storage was freed or shrunk, as FSDP does between uses of a parameter.
-void check_has_memory(const Tensor& tensor, const std::string& name);
+void check_has_memory(const Tensor& tensor, const char* name);
 
 }  // namespace warpmax::ops

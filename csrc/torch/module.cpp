@@ -37,17 +37,23 @@ py::object to_python(const c10::IValue& value) {
   return py::cast(value.toSymInt());
 }
 
+// Its text is the string's own.
+Name key_of(py::handle string) {
+  const char* text = PyUnicode_AsUTF8(string.ptr());
+  if (text == nullptr) throw py::error_already_set();
+  return Name(std::string_view(text));
+}
+
 Values from_dict(const py::dict& dict) {
   Values values;
-  for (const auto& [name, value] : dict)
-    values.set(name.cast<std::string_view>(), from_python(value));
+  for (const auto& [name, value] : dict) values.add(key_of(name), from_python(value));
   return values;
 }
 
 template <class Entries>
 py::dict to_dict(const Entries& entries) {
   py::dict dict;
-  for (const auto& [name, value] : entries) dict[py::str(name)] = to_python(value);
+  for (const auto& [name, value] : entries) dict[name.c_str()] = to_python(value);
   return dict;
 }
 
@@ -65,11 +71,17 @@ py::dict keep(const Derivative& rule, const py::dict& arguments, const py::dict&
 }
 
 py::dict gradients(const Derivative& rule, const py::dict& kept, const py::dict& grads,
-                   const std::vector<std::string>& wanted) {
-  return to_dict(rule.gradients(from_dict(kept), from_dict(grads), {wanted.begin(), wanted.end()}));
+                   const py::list& wanted) {
+  Names names;
+  for (const py::handle name : wanted) names.push_back(key_of(name));
+  return to_dict(rule.gradients(from_dict(kept), from_dict(grads), names));
 }
 
-std::vector<std::string_view> listed(const Names& names) { return {names.begin(), names.end()}; }
+py::list listed(const Names& names) {
+  py::list list;
+  for (const Name name : names) list.append(name.c_str());
+  return list;
+}
 
 }  // namespace
 }  // namespace warpmax::ops

@@ -52,13 +52,13 @@ class Op::BoxedKernel : public c10::OperatorKernel {
     Values arguments;
     auto given = stack->end() - static_cast<int64_t>(op_.defaults_.size());
     for (const Values::Entry& argument : op_.defaults_) {
-      if (given->isTensor()) check_has_memory(given->toTensor(), argument.name);
-      if (!given->isNone()) arguments.set(argument.name, std::move(*given));
+      if (given->isTensor()) check_has_memory(given->toTensor(), argument.name.c_str());
+      arguments.add(argument.name, std::move(*given));
       ++given;
     }
     torch::jit::drop(stack, op_.defaults_.size());
     const Values results = op_.kernel_(arguments);
-    for (const std::string_view name : op_.results_) stack->emplace_back(results.tensor(name));
+    for (const Name name : op_.results_) stack->emplace_back(results.tensor(name));
   }
 
  private:
@@ -78,7 +78,7 @@ void Op::define(torch::Library& library, const std::string& name, const std::str
   op.derivative_ = std::move(derivative);
   op.handle_ = c10::Dispatcher::singleton().findSchemaOrThrow(("warpmax::" + name).c_str(), "");
   for (const c10::Argument& argument : op.handle_->schema().arguments())
-    op.defaults_.push_back({argument.name(), default_of(argument)});
+    op.defaults_.push_back({Name(argument.name()), default_of(argument)});
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
     auto function = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(op));
     library.impl(name.c_str(), torch::dispatch(key, std::move(function)));
@@ -95,7 +95,7 @@ Values Op::operator()(Values arguments) const {
   const bool transformed = is_transformed();
   if (!transformed && !needs_gradient(arguments)) return without_autograd(arguments);
   if (!derivative_) return dispatch(arguments);
-  if (derivative_->flag != nullptr) arguments.set(derivative_->flag, true);
+  if (derivative_->flag != nullptr) arguments.set(Name(std::string_view(derivative_->flag)), true);
   return transformed ? dispatch(arguments) : call_and_record(*this, *derivative_, arguments);
 }
 
@@ -113,7 +113,7 @@ Values Op::dispatch(const Values& arguments) const {
   }
   handle_->callBoxed(stack);  // NOLINT(bugprone-unchecked-optional-access): define() has set it
   Values results;
-  for (size_t i = 0; i < results_.size(); ++i) results.set(results_[i], std::move(stack[i]));
+  for (size_t i = 0; i < results_.size(); ++i) results.add(results_[i], std::move(stack[i]));
   return results;
 }
 

@@ -12,9 +12,9 @@
 
 namespace warpmax::ops {
 
-using Names = c10::SmallVector<std::string_view, 6>;
+using Names = c10::SmallVector<Name, 6>;
 
-inline bool contains(const Names& names, std::string_view name) {
+inline bool contains(const Names& names, Name name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 

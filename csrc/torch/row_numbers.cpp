@@ -2,8 +2,6 @@
 
 #include <ATen/OpMathType.h>
 
-#include <cstring>
-
 #include "back_end.h"
 #include "checks.h"
 #include "score_options.h"
@@ -17,20 +15,6 @@ c10::SymInt count_of(c10::SymIntArrayRef shape) {
   c10::SymInt count = 1;
   for (const c10::SymInt& size : shape) count *= size;
   return count;
-}
-
-// Cheaper than copy_(), with the views that it would need.
-void copy_seed(const uint64_t* seed, const Tensor& target) {
-#ifdef WARPMAX_WITH_CUDA
-  if (target.is_cuda()) {
-    const c10::cuda::CUDAGuard guard(target.device());
-    return check_launch(cudaMemcpyAsync(address_of(target), seed, kSeedBytes,
-                                        cudaMemcpyDeviceToDevice,
-                                        c10::cuda::getCurrentCUDAStream()));
-  }
-#endif
-  check_back_end(target.device());
-  std::memcpy(address_of(target), seed, kSeedBytes);
 }
 
 Tensor rows_behind_seed(const Tensor& result, c10::SymIntArrayRef shape) {
@@ -53,11 +37,25 @@ RowNumbers RowNumbers::allocate(const Tensor& like, c10::SymIntArrayRef shape,
   const Tensor result = ops::allocate(like, {count + count % in_seed + in_seed}, type);
   if (like.is_meta()) return {result};
   if (count % in_seed != 0) result[-1].zero_();
-  copy_seed(seed_of(options), result);
-  return {result, rows_behind_seed(result, shape)};
+  return {result, rows_behind_seed(result, shape), reinterpret_cast<uint64_t*>(address_of(result))};
 }
 
-void take_row_numbers(Values& arguments, const char* name, c10::SymIntArrayRef shape) {
+// Cheaper than copy_(), with the views that it would need.
+void RowNumbers::copy_seed(const Values& options) const {
+  if (seed == nullptr) return;
+#ifdef WARPMAX_WITH_CUDA
+  if (result.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(result.device());
+    return check_launch(cudaMemcpyAsync(seed, seed_of(options), kSeedBytes,
+                                        cudaMemcpyDeviceToDevice,
+                                        c10::cuda::getCurrentCUDAStream()));
+  }
+#endif
+  check_back_end(result.device());
+  *seed = *seed_of(options);
+}
+
+void take_row_numbers(Values& arguments, Name name, c10::SymIntArrayRef shape) {
   if (dropout_p_of(arguments) == 0 || !arguments.has(name)) return;
   const Tensor result = arguments.tensor(name);
   if (result.dim() != 1 || (shape.size() == 1 && known_equal(result.sym_size(0), shape[0]))) return;

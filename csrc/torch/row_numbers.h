@@ -10,14 +10,18 @@
 namespace warpmax::ops {
 
 struct RowNumbers {
-  Tensor result;  // what the op returns
-  Tensor rows;    // what the kernels write
+  Tensor result;             // what the op returns
+  Tensor rows;               // what the kernels write
+  uint64_t* seed = nullptr;  // where its copy goes
 
   // In the working precision of `like`.
   static RowNumbers allocate(const Tensor& like, c10::SymIntArrayRef shape, const Values& options);
+
+  // For a call whose kernels do not.
+  void copy_seed(const Values& options) const;
 };
 
 // If the result of that name among `arguments` carries a seed, puts both parts in their places.
-void take_row_numbers(Values& arguments, const char* name, c10::SymIntArrayRef shape);
+void take_row_numbers(Values& arguments, Name name, c10::SymIntArrayRef shape);
 
 }  // namespace warpmax::ops

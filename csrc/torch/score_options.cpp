@@ -91,7 +91,7 @@ void check_per_head(const IValue& value, const char* name, const ScoresLike& sco
 
 struct Option {
   const char* type;  // in the schema
-  const char* name;
+  Name name;
   FromY from_y;
   void (*check)(const IValue&, const char* name, const ScoresLike&) = nullptr;
   // Where the kernels find a tensor, and how many of the scores' last dimensions it lacks.
@@ -102,8 +102,7 @@ struct Option {
 
   bool is_given(const Values& arguments) const {
     // The schema cannot leave out dropout's rate, and there 0 means none.
-    const bool of_dropout =
-        std::string_view(name) == "dropout_p" || std::string_view(name) == "seed";
+    const bool of_dropout = name == "dropout_p" || name == "seed";
     return arguments.has(name) && (!of_dropout || dropout_p_of(arguments) != 0);
   }
 };
@@ -135,21 +134,22 @@ constexpr Option kOptions[] = {
 std::string first_options_schema() {
   std::string schema;
   for (const Option& option : c10::ArrayRef(kOptions).slice(0, kFirstReleaseOptions))
-    schema += c10::str(", ", option.type, " ", option.name);
+    schema += c10::str(", ", option.type, " ", option.name.c_str());
   return schema;
 }
 
 std::string later_options_schema() {
   std::string schema;
   for (const Option& option : c10::ArrayRef(kOptions).slice(kFirstReleaseOptions))
-    schema += c10::str(", ", option.type, " ", option.name, "=None");
+    schema += c10::str(", ", option.type, " ", option.name.c_str(), "=None");
   return schema;
 }
 
 void check_options(const Values& arguments, const ScoresLike& scores) {
   for (const Option& option : kOptions) {
     const IValue& value = arguments[option.name];
-    if (option.check != nullptr && !value.isNone()) option.check(value, option.name, scores);
+    if (option.check != nullptr && !value.isNone())
+      option.check(value, option.name.c_str(), scores);
   }
   if (dropout_p_of(arguments) == 0) return;
   const Tensor seed = arguments.tensor("seed");
@@ -196,7 +196,7 @@ Tensor sum_per_head(const Tensor& terms, int64_t place) {
 }
 
 Window window_of(const Values& arguments) {
-  const auto bound = [&](const char* name) {
+  const auto bound = [&](Name name) {
     return arguments.has(name) ? arguments[name].toSymInt().expect_int() : kUnbounded;
   };
   return {bound("left"), bound("right"), arguments.flag("top_left")};

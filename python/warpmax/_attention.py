@@ -51,25 +51,19 @@ def attention(
         >>> warpmax.attention(q, k, v, causal=True).flatten()
         tensor([2., 3.])
     """
-    return attend(
-        q,
-        k,
-        v,
-        {},
-        scale=scale,
-        hide=hide,
-        bias=bias,
-        causal=causal,
-        window=window,
-        align=align,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sink=sink,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        return_lse=return_lse,
-        return_probs=return_probs,
-    )
+    options = {
+        "scale": scale,
+        "hide": hide,
+        "bias": bias,
+        "causal": causal,
+        "window": window,
+        "align": align,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sink": sink,
+        "dropout_p": dropout_p,
+    }
+    return attend(q, k, v, options, {}, deterministic, return_lse, return_probs)
 
 
 def attention_varlen(
@@ -120,22 +114,20 @@ def attention_varlen(
         >>> warpmax.attention_varlen(q, k, v, offsets, offsets, 2, 2).flatten()
         tensor([3., 3., 7.])
     """
-    return attend(
-        q,
-        k,
-        v,
-        packing(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k),
-        scale=scale,
-        causal=causal,
-        window=window,
-        align=align,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sink=sink,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        return_lse=return_lse,
+    options = {
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "align": align,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sink": sink,
+        "dropout_p": dropout_p,
+    }
+    ragged = packing(
+        q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k
     )
+    return attend(q, k, v, options, ragged, deterministic, return_lse)
 
 
 def packing(
@@ -163,33 +155,27 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    op_arguments: Arguments,
-    scale: float | None = None,
-    bias: Tensor | None = None,
+    options: Arguments,
+    arguments: Arguments,
     deterministic: bool = False,
     return_lse: bool = False,
     return_probs: bool = False,
-    **options: Any,
 ) -> Any:
-    """Either function. `op_arguments` go to the op as they are."""
-    q, k, v, bias = _arguments.attention_inputs(q, k, v, bias)
-    if scale is None:
-        size = q.shape[-1] if q.dim() else 0
-        scale = size**-0.5 if size else 1.0  # the op refuses such a q
-    return_lse = _arguments.flag(return_lse, "return_lse")
-    return_probs = _arguments.flag(return_probs, "return_probs")
-    results = ATTENTION(
-        {
-            "q": q,
-            "k": k,
-            "v": v,
-            "deterministic": _arguments.flag(deterministic, "deterministic"),
-            "wants_lse": return_lse,
-            "wants_probs": return_probs,
-            **op_arguments,
-            **read_options(q, scale=scale, bias=bias, **options),
-        }
+    """Either function, with its score options, and what else the op is to get. It changes both."""
+    bias = options.get("bias")
+    arguments["q"], arguments["k"], arguments["v"], options["bias"] = _arguments.attention_inputs(
+        q, k, v, bias
     )
+    if options.get("scale") is None:
+        size = q.shape[-1] if q.dim() else 0
+        options["scale"] = size**-0.5 if size else 1.0  # the op refuses such a q
+    if deterministic is not False:
+        arguments["deterministic"] = _arguments.flag(deterministic, "deterministic")
+    if return_lse is not False:
+        arguments["wants_lse"] = return_lse = _arguments.flag(return_lse, "return_lse")
+    if return_probs is not False:
+        arguments["wants_probs"] = return_probs = _arguments.flag(return_probs, "return_probs")
+    results = ATTENTION(read_options(q, options, arguments))
     if return_probs:
         out, probs = results["out"], results["probs"]
         return (out, results["lse"], probs) if return_lse else (out, probs)

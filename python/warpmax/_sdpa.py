@@ -58,7 +58,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         options.update(_mask_options(attn_mask, query, key, leading))
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attend(q, k, v, {}, scale=scale, dropout_p=dropout_p, **options).transpose(1, 2)
+    options["scale"], options["dropout_p"] = scale, dropout_p
+    out = attend(q, k, v, options, {}).transpose(1, 2)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
 

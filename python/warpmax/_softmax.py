@@ -58,20 +58,19 @@ def softmax(
     if dtype is not None and dtype != x.dtype:
         _arguments.check_optional_tensors(bias=bias)
         x, bias, kernel_dtype = _for_result_type(x, bias, dtype)
-    options = read_options(
-        x,
-        scale=scale,
-        hide=hide,
-        bias=bias,
-        causal=causal,
-        window=window,
-        align=align,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sink=sink,
-        dropout_p=dropout_p,
-    )
-    options["dtype"] = kernel_dtype
+    given = {
+        "scale": scale,
+        "hide": hide,
+        "bias": bias,
+        "causal": causal,
+        "window": window,
+        "align": align,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sink": sink,
+        "dropout_p": dropout_p,
+    }
+    options = read_options(x, given, {"dtype": kernel_dtype})
     if dim == -1 or (dim := _arguments.dimension(dim, x)) == -1:
         options["x"] = x
         y = SOFTMAX(options)["y"]
@@ -129,7 +128,8 @@ def softmax_(
     _arguments.check_tensor(x, "x")
     _arguments.check_optional_tensors(hide=hide, bias=bias)
     _check_in_place("softmax_", "softmax", x=x, hide=hide, bias=bias)
-    IN_PLACE({"x": x, **read_options(x, causal, window, align, scale=scale, hide=hide, bias=bias)})
+    band = {"causal": causal, "window": window, "align": align}
+    IN_PLACE(read_options(x, {"scale": scale, "hide": hide, "bias": bias, **band}, {"x": x}))
     return x
 
 

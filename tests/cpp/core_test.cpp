@@ -13,11 +13,23 @@ constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
+ScoreParams softcap(double cap) {
+  ScoreParams params;
+  params.set_softcap(cap);
+  return params;
+}
+
+PositionTerm<float> alibi(float slope) {
+  ScoreParams params;
+  params.alibi_slopes.data = reinterpret_cast<char*>(&slope);
+  return {params, RowIndex<int>{}};
+}
+
 TEST(ScoreRules, ComputeTheirFormulas) {
   EXPECT_EQ(apply_scale(3.0F, -0.5F), -1.5F);
   EXPECT_EQ(apply_bias(3.0F, 0.25F), 3.25F);
-  EXPECT_EQ(apply_alibi(3.0F, 0.5F, -4.0F), 1.0F);
-  const auto capped = apply_softcap(3.0, 2.0, 0.5);
+  EXPECT_EQ(alibi(0.5F).added_to(3.0F, -4.0F), 1.0F);
+  const auto capped = transform_score<double>(softcap(2), 3.0);
   EXPECT_DOUBLE_EQ(capped.score, 2 * std::tanh(1.5));
   EXPECT_NEAR(capped.derivative, 1 / std::pow(std::cosh(1.5), 2), 1e-15);
 }
@@ -25,11 +37,11 @@ TEST(ScoreRules, ComputeTheirFormulas) {
 TEST(ScoreRules, KeepHiddenPositionsHidden) {
   for (const float scale : {2.0F, 0.0F, -2.0F}) EXPECT_EQ(apply_scale(-kInf, scale), -kInf);
   EXPECT_EQ(apply_scale<true>(-kInf, 1e-30F), -kInf);
-  EXPECT_EQ(apply_softcap(-kInf, 5.0F, 0.2F).score, -kInf);
+  EXPECT_EQ(transform_score<float>(softcap(5), -kInf).score, -kInf);
   for (const float other : {1.0F, kInf, kNan}) {
     EXPECT_EQ(apply_bias(-kInf, other), -kInf);
     EXPECT_EQ(apply_bias(other, -kInf), -kInf);
-    EXPECT_EQ(apply_alibi(-kInf, -other, 3.0F), -kInf);
+    EXPECT_EQ(alibi(-other).added_to(-kInf, 3.0F), -kInf);
   }
 }
 

@@ -34,8 +34,7 @@ void expect_sound(const Plan& plan, int64_t vectors, int max_cluster) {
 
 TEST(Plan, HoldsOrStreamsEveryRowWithinTheDevicesLimits) {
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFromY, Pass::kBackwardFromX}) {
-    for (const Variant variant :
-         {Variant::kPlain, Variant::kRagged | Variant::kHide, Variant::kGeneral}) {
+    for (const Variant variant : {Variant::kPlain, Variant::kHide, Variant::kGeneral}) {
       for (const DType type : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
         for (const int max_cluster : {1, 8, 16}) {
           for (int64_t keys = 1; keys < int64_t{1} << 33; keys += keys / 50 + 1) {
@@ -54,7 +53,8 @@ TEST(Plan, GrowsFromLanesToBlocksToClustersToStreaming) {
   };
   EXPECT_GT(plan(64).shape.lanes, 0);
   EXPECT_LT(plan(64).shape.lanes, kWarpSize);
-  EXPECT_EQ(plan(4096).shape.lanes, 0);
+  EXPECT_EQ(plan(1024).row_lanes, kWarpSize);
+  EXPECT_EQ(plan(4096).row_lanes, 0);
   EXPECT_EQ(plan(4096).cluster_blocks, 1);
   EXPECT_GT(plan(131072).cluster_blocks, 1);
   EXPECT_FALSE(plan(131072).shape.streams);
@@ -64,19 +64,19 @@ TEST(Plan, GrowsFromLanesToBlocksToClustersToStreaming) {
 
 Variant variant_of(const Params& params) {
   const Variant variant = choose_variant(make_kernel_args(params, Pass::kForward), Pass::kForward);
-  EXPECT_TRUE(is_compiled(variant, Pass::kForward, params.x_type == params.y_type));
+  EXPECT_TRUE(is_compiled(variant, Pass::kForward, size_of(params.x_type), size_of(params.y_type)));
   return variant;
 }
 
 TEST(Variant, IsTheSimplestThatServes) {
   EXPECT_EQ(variant_of(scores(2, 3, 4, 64)), Variant::kPlain);
-  EXPECT_EQ(variant_of(scores(2, 3, 4, 65)), Variant::kRagged);
+  EXPECT_EQ(variant_of(scores(2, 3, 4, 65)), Variant::kPlain);
 
   Params params = scores(2, 3, 4, 64);
   params.hide = {memory, {{0, 0, 64, 1}}};
   EXPECT_EQ(variant_of(params), Variant::kHide);
   params.bias = {memory + 2, {{0, 0, 0, 2}}};
-  EXPECT_EQ(variant_of(params), Variant::kHide | Variant::kBias | Variant::kRagged);
+  EXPECT_EQ(variant_of(params), Variant::kHideOrBias);
   params.hide.strides.along[kKey] = 0;
   EXPECT_EQ(variant_of(params), Variant::kGeneral);
 }

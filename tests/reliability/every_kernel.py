@@ -17,8 +17,8 @@ from random_cases import TUNED_SIZES
 
 import warpmax
 
-# In vectors: each warp shape of softmax/plan.h, both block shapes, and a cluster.
-ROW_VECTORS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 288, 2048]
+# In vectors: each shape of softmax/plan/plan.h, full and not; a block, and a cluster.
+ROW_VECTORS = [8, 12, 16, 32, 48, 128, 192, 288, 2048]
 LARGEST_CLUSTER_KEYS = 131_072  # longer rows are streamed
 BACKWARD_SIZES = (64, 128, 256)
 
@@ -83,7 +83,7 @@ def tokens(device, dtype, batch, queries, keys, heads, key_heads, sizes):
 
 
 def loop_options(device, dtype, queries, keys, heads):
-    """Options for each loop that `options_of()` in attention/tile_rules.cuh can choose."""
+    """Options for each loop that `options_of()` in attention/tile/rules.cuh can choose."""
     hide = torch.zeros(queries, keys, dtype=torch.bool)
     hide[::3, -40:] = hide[64:, :128] = True  # tiles that are cut, hidden and wholly visible
     staged = numbers(queries, keys, device=device, dtype=dtype)
@@ -188,7 +188,7 @@ GROUPS = {
         for calls in (attention_calls, odd_size_calls)
         for dtype in HALF_TYPES
     ],
-    "crowded": [(crowded_calls, torch.bfloat16)],
+    "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [
         (corrupt_offset_calls, torch.bfloat16),
         (on_sm80(corrupt_offset_calls), torch.bfloat16),

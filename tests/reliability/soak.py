@@ -22,9 +22,12 @@ def soak(device, repeats, groups):
     found = []
 
     def check(function, reference, grad, arguments, unordered=()):
-        found.append(faults(function, reference, grad, arguments, repeats, unordered))
-        if found[-1]:
-            print(f"{grad.dtype}, {_described(arguments)}: {'; '.join(found[-1])}", flush=True)
+        found.append(["the call raised"])
+        try:
+            found[-1] = faults(function, reference, grad, arguments, repeats, unordered)
+        finally:
+            if found[-1]:
+                print(f"{grad.dtype}, {_described(arguments)}: {'; '.join(found[-1])}", flush=True)
 
     for group in groups:
         torch.manual_seed(0)

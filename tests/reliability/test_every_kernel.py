@@ -88,4 +88,5 @@ def test_every_loop_runs(driver):
     for address in flags.values():
         take_flag(address)
     driver()
-    assert [name for name, address in flags.items() if not take_flag(address)] == []
+    missed = [name for name, address in flags.items() if not take_flag(address)]
+    assert not missed, "\n".join(missed)

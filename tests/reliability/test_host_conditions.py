@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from accuracy import check_softmax
+from accuracy import assert_probabilities, check_softmax
 from attention_accuracy import check_attention, make_qkv
 
 import warpmax
@@ -81,7 +81,7 @@ def test_a_green_context_stays_and_limits_clusters(multiprocessors):
         assert context != primary
         check_attention(*qkv, causal=True)
         assert current_context() == context
-        check_softmax(x)
+        assert_probabilities(warpmax.softmax(x), x)
         assert current_context() == context
         torch.cuda.synchronize()
     finally:

@@ -22,7 +22,7 @@ class Backward {
         grads_(kWorkingType<T>, most_rows(args) * most_keys(args)),
         part_(kWorkingType<T>,
               larger(most_rows(args), most_keys(args)) * larger(args.head_size, args.value_size)),
-        derivatives_(args.softcap.as<Acc>() != 0 ? most_rows(args) * kTileKeys : 0) {}
+        derivatives_(args.active().transform ? most_rows(args) * kTileKeys : 0) {}
 
   void run(int batch, int key_head) {
     start_sequence(args_, batch, work_);

@@ -43,6 +43,7 @@ void forward(const Params& params) {
   if (params.out_rows() == 0) return;
   if (params.ragged()) fill_unused_rows(unused_outputs(params));
   if (params.size[kBatch] == 0) return;
+  params.dropout.copy_seed();
   const KernelArgs args = make_kernel_args(params, make_cpu_plan(params, true), nullptr);
   on_each_thread(args.order.items(), [&](auto& next_item) { kernels().forward(args, next_item); });
 }

@@ -102,7 +102,7 @@ class ScoreTile {
   }
 
   // Turns a row's visible products into scores, and the rest into 0. Returns the maximum.
-  // `derivatives`, if given, gets a softcap's derivatives.
+  // `derivatives`, if given, gets those of transform_score().
   Acc apply_rules(int number, Acc max, Acc* derivatives = nullptr) const {
     const RowScores<T> rules(args_, index(number), work_.band.diagonal);
     const KeyRange<int> columns = visible(number);
@@ -123,7 +123,7 @@ class ScoreTile {
       rules.with_scores(each_vector);
     } else {
       each_vector([&](V x, int64_t key, int64_t count) {
-        const CappedScore<V> result = rules.of(x, key, count);
+        const Transformed<V> result = rules.of(x, key, count);
         store(derivatives + (key - keys_.begin), count, result.derivative);
         return result.score;
       });

@@ -137,7 +137,7 @@ class GradientTerms {
   using V = Vectorized<Acc>;
 
  public:
-  explicit GradientTerms(int64_t keys) : probability_(keys), grad_(keys), cap_derivative_(keys) {}
+  explicit GradientTerms(int64_t keys) : probability_(keys), grad_(keys), derivative_(keys) {}
 
   void compute(const Params& params, const Row<X>& row, RowIndex<int64_t> index, int64_t key,
                int64_t length) {
@@ -154,7 +154,7 @@ class GradientTerms {
     for_each_vector<Acc>(length, [&](int64_t at, auto count) {
       const auto [score, derivative] = row.scores(key + at, count);
       probability_of(score, {V(stats.max), V(stats.inverse_sum)}).store(probability_.at(at));
-      derivative.store(cap_derivative_.at(at));
+      derivative.store(derivative_.at(at));
     });
     const Acc keep_scale = params.dropout.keep_scale.as<Acc>();
     row.drop(key, length, grad_.at(0),
@@ -163,12 +163,12 @@ class GradientTerms {
 
   V probability(int64_t at) const { return V::loadu(probability_.at(at)); }
   V grad(int64_t at) const { return V::loadu(grad_.at(at)); }
-  V cap_derivative(int64_t at) const { return V::loadu(cap_derivative_.at(at)); }
+  V derivative(int64_t at) const { return V::loadu(derivative_.at(at)); }
 
  private:
   TileBuffer<Acc> probability_;
   TileBuffer<Acc> grad_;
-  TileBuffer<Acc> cap_derivative_;
+  TileBuffer<Acc> derivative_;
 };
 
 template <class X, class Y>
@@ -192,13 +192,13 @@ void backward_row(const Params& params, RowIndex<int64_t> index, GradientTerms<X
   if (!params.grad_x) return;
 
   const V scale(params.scale.as<Acc>());
-  const bool capped = params.softcap.as<Acc>() != 0;
+  const bool transformed = params.active().transform;
   X* grad_x = params.grad_x.row<X>(index);
   row.for_each_tile([&](int64_t key, int64_t length) {
     if (!row.is_one_tile()) terms.compute(params, row, index, key, length);
     for_each_vector<Acc>(length, [&](int64_t at, auto count) {
       V probability = terms.probability(at);
-      if (capped) probability = weighted(probability, terms.cap_derivative(at));
+      if (transformed) probability = weighted(probability, terms.derivative(at));
       store(grad_x + key + at, count, scale * score_gradient(probability, terms.grad(at), V(dot)));
     });
   });

@@ -42,7 +42,7 @@ class Row {
   }
 
   // Lanes past `count` are hidden.
-  WARPMAX_INLINE CappedScore<V> scores(int64_t key, int64_t count) const {
+  WARPMAX_INLINE Transformed<V> scores(int64_t key, int64_t count) const {
     return rules_.of(load<Acc, X>(x_ + key * sizeof(X), count), key, count);
   }
 

@@ -36,9 +36,12 @@ cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan&
   }
   if (!grad.bias || args.adds_bias_gradient) return cudaSuccess;
 
+  // That kernel has the generic tiles, and so row terms in their layout.
   const BackwardPlan generic = make_generic_backward_plan(params);
-  return launch_bias_gradient<T>(
-      {make_backward_args(params, grad, generic, workspace), generic, stream});
+  const BackwardArgs generic_args = make_backward_args(params, grad, generic, workspace);
+  if (generic.tile.rows != plan.tile.rows)
+    WARPMAX_TRY(find_row_terms<T>({generic_args, generic, stream}));
+  return launch_bias_gradient<T>({generic_args, generic, stream});
 }
 
 }  // namespace

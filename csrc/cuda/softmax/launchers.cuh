@@ -50,7 +50,7 @@ RowKernel find_kernel(const Plan& plan) {
   if constexpr (std::is_same_v<X, double> || kVariant > Variant::kGeneral) {
     return streaming_kernel<X, Y, kPass>();
   } else {
-    if constexpr (is_compiled(kVariant, kPass, std::is_same_v<X, Y>)) {
+    if constexpr (is_compiled(kVariant, kPass, sizeof(X), sizeof(Y))) {
       if (plan.variant == kVariant && !plan.shape.streams) {
         return resident_kernel<X, Y, kPass, kVariant>(plan.shape);
       }

@@ -175,6 +175,7 @@ void AttentionCall::forward(const AttentionResults& results) {
   params_.lse = rows_of(results.lse);
   params_.lse_residual = rows_of(results.lse_residual);
   params_.probs = scores_of(results.probs);
+  if (params_.dropout.seed != nullptr) params_.dropout.seed_copy = results.seed_copy;
   // The kernels give no residual to tokens that are in no sequence.
   if (inputs_.ragged() && params_.lse_residual) results.lse_residual.zero_();
   launch_forward(params_, inputs_.q.device());

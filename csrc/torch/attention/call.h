@@ -12,6 +12,7 @@ struct AttentionResults {
   Tensor lse;
   Tensor lse_residual;
   Tensor probs;
+  uint64_t* seed_copy = nullptr;
 };
 
 // As in attention::Gradients. `lse`, `bias` and `sink` may be undefined.

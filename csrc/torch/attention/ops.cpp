@@ -65,6 +65,7 @@ Values attention_op(const Values& arguments) {
     results.lse = allocate_rows(q);
     residual = RowNumbers::allocate(q, rows_shape(q), arguments);
     results.lse_residual = residual.rows;
+    results.seed_copy = residual.seed;
   }
   if (wants_probs) results.probs = allocate(q, scores, q.scalar_type());
   if (!q.is_meta() && q.numel() != 0)
@@ -85,10 +86,10 @@ Values attention_backward_op(const Values& given) {
   const c10::SymDimVector scores = inputs.check(arguments);
   const at::ScalarType type = q.scalar_type();
   const at::ScalarType working_type = at::toOpMathType(type);
-  for (const char* name : {"out", "grad_out"})
-    check_result(arguments.tensor(name), name, q, out_shape(q, inputs.v), type);
-  for (const char* name : {"lse", "lse_residual", "grad_lse"})
-    check_result(arguments.tensor(name), name, q, rows_shape(q), working_type);
+  for (const Name name : Names{"out", "grad_out"})
+    check_result(arguments.tensor(name), name.c_str(), q, out_shape(q, inputs.v), type);
+  for (const Name name : Names{"lse", "lse_residual", "grad_lse"})
+    check_result(arguments.tensor(name), name.c_str(), q, rows_shape(q), working_type);
   TORCH_CHECK_VALUE(arguments.has("lse"), "the backward pass takes the lse that wants_lse gives");
   const bool wants_bias = arguments.flag("wants_bias");
   TORCH_CHECK_VALUE(!wants_bias || arguments.has("bias"),
@@ -121,8 +122,8 @@ Values attention_backward_op(const Values& given) {
 
 Values keep_for_attention_backward(const Values& arguments, const Values& results) {
   Values kept = arguments;
-  for (const char* name : {"wants_lse", "wants_probs", "seed"}) kept.set(name, {});
-  for (const char* name : {"out", "lse", "lse_residual"}) kept.set(name, results[name]);
+  for (const Name name : Names{"wants_lse", "wants_probs", "seed"}) kept.set(name, {});
+  for (const Name name : Names{"out", "lse", "lse_residual"}) kept.set(name, results[name]);
   return kept;
 }
 

@@ -130,6 +130,7 @@ Values softmax_op(const Values& arguments) {
   RowNumbers stats;
   if (has_option_that(arguments, FromY::kFails))
     stats = RowNumbers::allocate(x, per_row_shape(x, 2), arguments);
+  stats.copy_seed(arguments);
   if (!x.is_meta() && x.numel() != 0) {
     run_forward(with_adjacent_keys(x, y), arguments, y, stats.rows);
   } else if (!x.is_meta() && stats.rows.defined()) {

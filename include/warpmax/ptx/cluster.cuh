@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cstdint>
-#include <cuda/ptx>
 
+#include "warpmax/ptx/mbarrier.cuh"
 #include "warpmax/testing/delays.cuh"
 
 namespace warpmax::ptx {
@@ -32,34 +32,38 @@ WARPMAX_DEVICE void cluster_wait() {
 // A one-shot mailbox opens once it knows how many bytes to expect, and they have all been sent.
 WARPMAX_DEVICE void make_mailbox(uint64_t* mailbox) {
   testing::delay();
-  cuda::ptx::mbarrier_init(mailbox, 1);
-  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+  init_barrier(mailbox, 1);
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 WARPMAX_DEVICE void expect_bytes(uint64_t* mailbox, uint32_t bytes) {
-  using namespace cuda::ptx;
   testing::delay();
-  mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, mailbox, bytes);
+  arrive_expecting_at(mailbox, bytes);
 }
 
 // `slot` and `mailbox` are this block's addresses of the receiver's variables.
 template <class T>
 WARPMAX_DEVICE void send(uint32_t receiver, Message<T>* slot, T value, uint64_t* mailbox) {
   testing::delay();
-  auto* words = static_cast<uint32_t*>(__cluster_map_shared_rank(slot, receiver));
-  mailbox = static_cast<uint64_t*>(__cluster_map_shared_rank(mailbox, receiver));
+  const auto in_receiver = [&](const void* own) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(own)), "r"(receiver));
+    return address;
+  };
   const auto message = __builtin_bit_cast(Message<T>, value);
-  if constexpr (Message<T>::kWords == 1) {
-    cuda::ptx::st_async(words, message.word[0], mailbox);
-  } else {
-    cuda::ptx::st_async(words, message.word, mailbox);
+  WARPMAX_UNROLL
+  for (int w = 0; w < Message<T>::kWords; ++w) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            in_receiver(slot) + 4 * w),
+        "r"(message.word[w]), "r"(in_receiver(mailbox))
+        : "memory");
   }
 }
 
-WARPMAX_DEVICE void await_bytes(uint64_t* mailbox) {
-  while (!cuda::ptx::mbarrier_try_wait_parity(mailbox, 0)) {
-  }
-}
+WARPMAX_DEVICE void await_bytes(uint64_t* mailbox) { await_phase(mailbox, 0); }
 
 #else
 

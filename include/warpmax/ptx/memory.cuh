@@ -8,6 +8,10 @@
 
 namespace warpmax::ptx {
 
+WARPMAX_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 // If `wanted`, reads kBytes into `words`, zero-extended to a word; otherwise leaves them alone.
 template <int kBytes>
 WARPMAX_DEVICE void load_if(bool wanted, const char* address, uint32_t* words) {

@@ -2,13 +2,10 @@
 #pragma once
 
 #include "warpmax/ptx/half.cuh"
+#include "warpmax/ptx/memory.cuh"
 #include "warpmax/testing/delays.cuh"
 
 namespace warpmax::ptx {
-
-WARPMAX_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // Four 8x8 matrices. Lanes 8m to 8m + 7 each name a row of matrix m.
 template <bool kTransposed = false>

@@ -4,8 +4,8 @@
 #include <cuda.h>
 
 #include <cstdint>
-#include <cuda/ptx>
 
+#include "warpmax/ptx/mbarrier.cuh"
 #include "warpmax/testing/late_loads.cuh"
 
 namespace warpmax::ptx {
@@ -19,11 +19,19 @@ struct BulkLoad {
   int32_t at[5];
 
   WARPMAX_DEVICE void issue() const {
-    using namespace cuda::ptx;
     if (bytes == 0) {
-      cp_async_bulk_tensor(space_cluster, space_global, target, source, at, barrier);
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "
+          "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(target)),
+          "l"(source), "r"(shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+          "r"(at[4])
+          : "memory");
     } else {
-      cp_async_bulk(space_cluster, space_global, target, source, bytes, barrier);
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %3, "
+          "[%2];" ::"r"(shared_address(target)),
+          "l"(__cvta_generic_to_global(source)), "r"(shared_address(barrier)), "r"(bytes)
+          : "memory");
     }
   }
 
@@ -38,11 +46,11 @@ struct BulkLoad {
 // Passes to its next phase once it has had its arrivals and the bytes that they announced.
 class SharedBarrier {
  public:
-  WARPMAX_DEVICE void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
+  WARPMAX_DEVICE void init(uint32_t arrivals) { init_barrier(&state_, arrivals); }
 
   WARPMAX_DEVICE void arrive() {
     testing::delay();
-    cuda::ptx::mbarrier_arrive(&state_);
+    arrive_at(&state_);
   }
 
   // At this barrier's twin in another block of the cluster, for what is in this block's shared
@@ -53,15 +61,12 @@ class SharedBarrier {
         "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
         "fence.release.sync_restrict::shared::cta.cluster;"
         "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [twin];}" ::"r"(
-            static_cast<uint32_t>(__cvta_generic_to_shared(&state_))),
+            shared_address(&state_)),
         "r"(block)
         : "memory");
   }
 
-  WARPMAX_DEVICE void arrive_expecting(uint32_t bytes) {
-    using namespace cuda::ptx;
-    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &state_, bytes);
-  }
+  WARPMAX_DEVICE void arrive_expecting(uint32_t bytes) { arrive_expecting_at(&state_, bytes); }
 
   // A whole warp waits until the phase of this parity is over. A new barrier counts as having
   // finished an odd one. A parity tells only neighbouring phases apart, so the caller must know
@@ -73,17 +78,11 @@ class SharedBarrier {
         while (!__all_sync(0xFFFFFFFF, is_over(parity))) testing::LateLoads<BulkLoad>::issue_due();
       });
     } else {
-      asm volatile(
-          "{.reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
-          "@!over bra again;}" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(&state_))),
-          "r"(parity)
-          : "memory");
+      await_phase(&state_, parity);
     }
   }
 
-  WARPMAX_DEVICE bool is_over(uint32_t parity) {
-    return cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
-  }
+  WARPMAX_DEVICE bool is_over(uint32_t parity) { return phase_is_over(&state_, parity); }
 
   WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5]) {
     BulkLoad{target, &state_, &map, 0, {at[0], at[1], at[2], at[3], at[4]}}.start();
@@ -99,33 +98,36 @@ class SharedBarrier {
 };
 
 // Between writing shared memory and its use by TMA or wgmma, on either side of the barrier.
-WARPMAX_DEVICE void publish_shared() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+WARPMAX_DEVICE void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Starts to add floats in shared memory to those in global memory, or to replace those.
 WARPMAX_DEVICE void send_floats(float* target, const float* source, uint32_t bytes, bool adds) {
-  using namespace cuda::ptx;
   testing::delay();
   if (adds) {
     asm volatile(
         "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
-        "r"(static_cast<uint32_t>(__cvta_generic_to_shared(source))), "r"(bytes)
+        "r"(shared_address(source)), "r"(bytes)
         : "memory");
   } else {
-    cp_async_bulk(space_global, space_shared, target, source, bytes);
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
+                 "r"(shared_address(source)), "r"(bytes)
+                 : "memory");
   }
-  cp_async_bulk_commit_group();
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Orders ordinary accesses to global memory and TMA's, either way round.
-WARPMAX_DEVICE void order_copies() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
+WARPMAX_DEVICE void order_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Both are about this thread's send_floats().
 WARPMAX_DEVICE void await_sources_read() {
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 WARPMAX_DEVICE void await_targets_written() {
-  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>());
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   order_copies();
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "warpmax/core/math.h"
+#include "warpmax/score/options.h"
 
 namespace warpmax {
 
@@ -29,15 +30,17 @@ WARPMAX_INLINE V apply_scale(V x, V scale) {
 }
 
 template <class V>
-struct CappedScore {
+struct Transformed {
   V score;
-  V derivative;  // by the uncapped score; finite at hidden positions only if their input was
+  V derivative;  // by the score before; finite at hidden positions only if their input was
 };
 
-template <class V>
-WARPMAX_INLINE CappedScore<V> apply_softcap(V score, V cap, V inverse_cap) {
-  const V unit = Math<V>::tanh(Math<V>::product(score, inverse_cap));
-  return {unless_hidden(score, Math<V>::product(unit, cap)), V(1) - unit * unit};
+// The rules that depend on the scaled score alone, if params.active().transform.
+template <class Acc, class V>
+WARPMAX_INLINE Transformed<V> transform_score(const ScoreParams& params, V score) {
+  const V unit = Math<V>::tanh(Math<V>::product(score, V(params.inverse_softcap.as<Acc>())));
+  const V capped = Math<V>::product(unit, V(params.softcap.as<Acc>()));
+  return {unless_hidden(score, capped), V(1) - unit * unit};
 }
 
 // -inf in the score or the bias hides the position, even against NaN or +inf in the other.
@@ -51,10 +54,29 @@ WARPMAX_INLINE V apply_bias(V score, V bias) {
   return unless_either_hidden(score, bias, score + bias);
 }
 
-// `offset` is the key's signed distance from the query's diagonal.
-template <class V>
-WARPMAX_INLINE V apply_alibi(V score, V slope, V offset) {
-  return unless_hidden(score, score - Math<V>::product(slope, Math<V>::abs(offset)));
-}
+// What a row adds to a score for its position alone, if params.active().position_term.
+template <class Acc>
+class PositionTerm {
+ public:
+  PositionTerm() = default;
+
+  template <class Index>
+  WARPMAX_INLINE PositionTerm(const ScoreParams& params, RowIndex<Index> row)
+      : alibi_slope_(*params.alibi_slopes.row<Acc>(row)) {}
+
+  // `offset` is the key's signed distance from the query's diagonal.
+  template <class V>
+  WARPMAX_INLINE V at(V offset) const {
+    return Math<V>::product(V(-alibi_slope_), Math<V>::abs(offset));
+  }
+
+  template <class V>
+  WARPMAX_INLINE V added_to(V score, V offset) const {
+    return unless_hidden(score, score + at(offset));
+  }
+
+ private:
+  Acc alibi_slope_ = 0;
+};
 
 }  // namespace warpmax

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import _arguments
-from .._arguments import Align, Window
 from .._axes import BATCH, HEADS, PER_SCORE, Layout
 
 Arguments = dict[str, Any]  # of an op, by name; None is the same as absent
@@ -20,7 +19,6 @@ _functorch_active = torch._C._are_functorch_transforms_active
 class Option(NamedTuple):
     read: Callable[[Any, str], Any] | None = None  # checks a Python value; None: it is a tensor
     layout: Layout = Layout()
-    takes_none: bool = True
 
 
 def _window_bound(bound: int, _: str) -> int:
@@ -34,7 +32,7 @@ def _window_bound(bound: int, _: str) -> int:
 
 
 OPTIONS = {
-    "scale": Option(_arguments.number, takes_none=False),
+    "scale": Option(_arguments.number),
     "softcap": Option(_arguments.number),
     "bias": Option(layout=PER_SCORE),
     "alibi_slopes": Option(layout=Layout((BATCH, HEADS), numbers_queries=True)),
@@ -42,46 +40,55 @@ OPTIONS = {
     "left": Option(_window_bound, Layout(numbers_queries=True)),
     "right": Option(_window_bound, Layout(numbers_queries=True)),
     "sink": Option(layout=Layout((HEADS,))),
-    "dropout_p": Option(_arguments.number, takes_none=False),
+    "dropout_p": Option(_arguments.number),
 }
 LAYOUTS = {name: option.layout for name, option in OPTIONS.items()}
+_NEVER_NONE = {"scale", "dropout_p", "causal", "align"}
 
 
-def read_options(
-    first: Tensor,
-    causal: bool = False,
-    window: Window | None = None,
-    align: Align = "bottom_right",
-    **given: Any,
-) -> Arguments:
-    """From a public function's options to the ops', leaving out those that are None."""
-    if align not in ("bottom_right", "top_left"):
-        raise ValueError(f"align got {align!r}; it takes 'bottom_right' or 'top_left'")
-    if window is not None:
-        if not isinstance(window, tuple | list) or len(window) != 2:
-            raise TypeError(f"window got {window!r}; it takes a pair (left, right)")
-        given["left"], given["right"] = window
+def read_options(first: Tensor, given: Arguments, arguments: Arguments) -> Arguments:
+    """Adds a public function's options to an op's `arguments`, and returns those.
 
-    options: Arguments = {"top_left": True} if align == "top_left" else {}
+    It runs in every call, so it copies nothing, and leaves out the options that are None.
+    """
     for name, value in given.items():
-        read, _, takes_none = OPTIONS[name]
-        if value is None and takes_none:
+        if value is None and name not in _NEVER_NONE:
             continue
-        if read is not None:
-            value = read(value, name)
-        elif type(value) is not Tensor:
-            _arguments.check_operand(value, name, first)
-        options[name] = value
+        option = OPTIONS.get(name)
+        if option is None:
+            _read_band(name, value, arguments)
+        elif option.read is None:
+            if type(value) is not Tensor:
+                _arguments.check_operand(value, name, first)
+            arguments[name] = value
+        else:
+            arguments[name] = option.read(value, name)
 
-    if _arguments.flag(causal, "causal"):
-        options["right"] = 0
-    if "alibi_slopes" in options and options["alibi_slopes"].requires_grad:
+    if "alibi_slopes" in arguments and arguments["alibi_slopes"].requires_grad:
         raise ValueError(
             "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="
         )
-    if 0 < options.get("dropout_p", 0) <= 1:
-        options["seed"] = _seed(first.device)
-    return options
+    if 0 < arguments.get("dropout_p", 0) <= 1:
+        arguments["seed"] = _seed(first.device)
+    return arguments
+
+
+def _read_band(name: str, value: Any, arguments: Arguments) -> None:
+    """The ops take `left`, `right` and `top_left`. Causal is a right bound of 0."""
+    if name == "causal":
+        if value is True or (value is not False and _arguments.flag(value, name)):
+            arguments["right"] = 0
+    elif name == "align":
+        if value == "top_left":
+            arguments["top_left"] = True
+        elif value != "bottom_right":
+            raise ValueError(f"align got {value!r}; it takes 'bottom_right' or 'top_left'")
+    elif not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} got {value!r}; it takes a pair (left, right)")
+    else:
+        for side, bound in (("left", value[0]), ("right", value[1])):
+            if bound is not None:
+                arguments.setdefault(side, _window_bound(bound, side))
 
 
 def _seed(device: torch.device) -> Tensor:

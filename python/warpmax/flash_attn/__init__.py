@@ -247,10 +247,9 @@ def _attend(
         q,
         k,
         v,
+        {**options, "dropout_p": dropout_p},
         packing,
-        dropout_p=dropout_p,
-        deterministic=bool(deterministic),
-        **options,
+        bool(deterministic),
     )
     if not return_attn_probs:
         return attend()

@@ -15,29 +15,24 @@ def sequence_first(
     v: Tensor,
     hide: Tensor | None,
     bias: Tensor | None,
-    sink: Tensor | None,
+    deterministic: bool,
     **options: Any,
 ) -> Tensor:
     """From `[S, B, H, D]` to a contiguous `[S, B, H * Dv]`."""
     _check_rank(4, "[sequence, batch, heads, size]", query=q, key=k, value=v)
     check_optional_tensors(attention_mask=hide, attention_bias=bias)
+    options["hide"], options["bias"] = hide, bias
     # One sequence with B * H heads has its results in Megatron's order, so nothing is copied.
     if _same_for_all_heads_and_sequences(hide, bias) and _batch_joins_heads(q, k, v):
         queries, batch, heads, _ = q.shape
-        sink = None if sink is None else sink.repeat(batch)
+        if options["sink"] is not None:
+            options["sink"] = options["sink"].repeat(batch)
         out = attend(
-            _one_sequence(q),
-            _one_sequence(k),
-            _one_sequence(v),
-            {},
-            hide=hide,
-            bias=bias,
-            sink=sink,
-            **options,
+            _one_sequence(q), _one_sequence(k), _one_sequence(v), options, {}, deterministic
         )
         return out.view(queries, batch, heads * v.shape[3])
     q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
-    out = attend(q, k, v, {}, hide=hide, bias=bias, sink=sink, **options)
+    out = attend(q, k, v, options, {}, deterministic)
     return out.transpose(0, 1).contiguous().flatten(2)
 
 

@@ -22,7 +22,8 @@ class BackwardTile {
   WARPMAX_DEVICE Scores find(Wanted wanted, const BackwardArgs& args, const Work& work,
                              KeyTile tile) {
     const TileGradients<T, kKeys, kAnyOptions> rules(args, work, first_row(), tile);
-    const LaneTerms terms(args.short_terms_of<Acc>(work), work, first_row(), lane_index());
+    const TileRows rows = args.rows_of(work);
+    const LaneTerms terms(args.short_terms_of<Acc>(rows), rows, first_row(), lane_index());
     Scores scores = products.with_keys(args, work, tile.key);
     rules.find_scores(scores, own());
     rules.find_probabilities(scores, terms);

@@ -68,10 +68,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     if (lane % 4 != 0) continue;
     const RowTerms<Acc> terms =
         row.exists ? make_row_terms(args, args.grad, token, dot) : RowTerms<Acc>{};
-    if (row.exists) args.terms_of<Acc>(work)[number] = terms;
+    if (row.exists) args.terms_of<Acc>(rows)[number] = terms;
     // TMA loads these in pairs.
     if (number / 2 * 2 < rows.count)
-      args.short_terms_of<Acc>(work)[number] = ShortTerms<Acc>::of(terms);
+      args.short_terms_of<Acc>(rows)[number] = ShortTerms<Acc>::of(terms);
   }
 }
 

@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ KernelArgs args) {
   extern __shared__ __align__(128) char memory[];
   Products<T>& products = *reinterpret_cast<Products<T>*>(memory);
+  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) args.dropout.copy_seed();
   Work work;
   if (!find_work(args, blockIdx.x, work)) return;
   const int first_row = warp_index() * kWarpRows;

@@ -64,7 +64,7 @@ constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan,
   plan.row_terms = aligned(params.out_rows() * (wide ? kTermBytes<double> : kTermBytes<float>));
 }
 
-// Its workspace is the row terms, which lie where make_backward_plan()'s do.
+// Its workspace is never larger than make_backward_plan()'s.
 constexpr BackwardPlan make_generic_backward_plan(const Params& params) {
   BackwardPlan plan;
   plan_backward_tiles(params, plan);

@@ -61,14 +61,13 @@ struct BackwardArgs : KernelArgs {
 
   // These three give a query tile's first.
   template <class Acc>
-  WARPMAX_INLINE ShortTerms<Acc>* short_terms_of(const Work& work) const {
-    return reinterpret_cast<ShortTerms<Acc>*>(short_terms) +
-           (2 * int64_t{rows_of(work).first} - work.first_query);
+  WARPMAX_INLINE ShortTerms<Acc>* short_terms_of(TileRows rows) const {
+    return reinterpret_cast<ShortTerms<Acc>*>(short_terms) + 2 * int64_t{rows.first};
   }
 
   template <class Acc>
-  WARPMAX_INLINE RowTerms<Acc>* terms_of(const Work& work) const {
-    return reinterpret_cast<RowTerms<Acc>*>(row_terms) + rows_of(work).first;
+  WARPMAX_INLINE RowTerms<Acc>* terms_of(TileRows rows) const {
+    return reinterpret_cast<RowTerms<Acc>*>(row_terms) + rows.first;
   }
 
   // `size` is the kernel's head size.

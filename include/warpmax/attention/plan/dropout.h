@@ -17,6 +17,7 @@ struct Dropout {
   uint32_t dropped = 0;            // of the 16^blocks values of a draw
   int blocks = 0;                  // Philox blocks per word, 1 to 4
   Real keep_scale{1.0};            // 1 / the keep rate actually used; 0 when all are dropped
+  uint64_t* seed_copy = nullptr;   // optional: a result of the forward pass
 
   // The fewest digits that give both the drop rate and the keep rate within 2%, and at most 16.
   static constexpr Dropout make(const uint64_t* seed, double probability) {
@@ -30,6 +31,11 @@ struct Dropout {
       const uint32_t kept = values - dropped;
       return {seed, dropped, blocks, Real(kept == 0 ? 0.0 : static_cast<double>(values) / kept)};
     }
+  }
+
+  // One thread of the forward pass calls this. A copy of its own would cost a launch.
+  WARPMAX_INLINE void copy_seed() const {
+    if (seed_copy != nullptr) *seed_copy = *seed;
   }
 
   // The seed of one head of one sequence.

@@ -1,6 +1,8 @@
 // The launch plan: which kernel a call takes, how its work is cut up, and the workspace it needs.
 #pragma once
 
+#include <initializer_list>
+
 #include "warpmax/attention/plan/params.h"
 #include "warpmax/attention/plan/tile_shapes.h"
 #include "warpmax/attention/schedule/tile_order.h"
@@ -44,12 +46,18 @@ struct Plan {
 // Whether the scale can be folded into a later multiplication, with no overflow or lost -inf.
 constexpr bool has_foldable_scale(const Params& params) {
   const double scale = params.scale.as<double>();
-  return scale > 0x1p-30 && scale < 0x1p30 && params.softcap.as<double>() == 0;
+  return scale > 0x1p-30 && scale < 0x1p30 && !params.active().transform;
+}
+
+// Whether kernels must turn products into true scores. Otherwise the scale waits for the
+// exponential.
+constexpr bool changes_scores(const Params& params) {
+  return !has_foldable_scale(params) || params.active().bias || params.active().position_term;
 }
 
 constexpr Variant choose_variant(const Params& params, bool takes_mask = false) {
-  const bool plain = has_foldable_scale(params) && !params.bias && !params.alibi_slopes &&
-                     (takes_mask || !params.hide) && params.dropout.seed == nullptr;
+  const bool plain = !changes_scores(params) && (takes_mask || !params.active().hide) &&
+                     params.dropout.seed == nullptr;
   return plain ? Variant::kPlain : Variant::kGeneral;
 }
 

@@ -60,7 +60,7 @@ struct alignas(2 * sizeof(Acc)) ShortTerms {
   WARPMAX_INLINE bool serves() const { return offset != INFINITY; }
 };
 
-// Of a row. It has room for two ShortTerms, so that each sequence's start on a 16-byte boundary.
+// Of a row. It has room for two ShortTerms, so that each tile's start on a 16-byte boundary.
 template <class Acc>
 inline constexpr int kTermBytes = 2 * sizeof(ShortTerms<Acc>) + sizeof(RowTerms<Acc>);
 

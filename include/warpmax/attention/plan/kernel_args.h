@@ -51,8 +51,7 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
 
   constexpr double kHeadroomLog2 = 6;  // at most doubled by rounding, and 2^12 fits fp16
   args.scales_first = !has_foldable_scale(params) || plan.kernel == Kernel::kGeneric;
-  const bool changes_scores = args.scales_first || params.bias || params.alibi_slopes;
-  const double unit = changes_scores ? 1 : params.scale.as<double>();
+  const double unit = args.scales_first || changes_scores(params) ? 1 : params.scale.as<double>();
   args.score_unit = Real(unit);
   args.score_unit_log2 = Real(unit * M_LOG2E);
   args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));

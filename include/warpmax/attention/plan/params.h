@@ -19,10 +19,10 @@ struct Integers {
   const void* data = nullptr;  // null: absent
   bool wide = false;
 
-  WARPMAX_INLINE int32_t clamped_at(int64_t index, int32_t low, int32_t high) const {
+  WARPMAX_INLINE int32_t clamped_at(int64_t index, int64_t most) const {
     const int64_t value =
         wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
-    return static_cast<int32_t>(clamped<int64_t>(value, low, high));
+    return static_cast<int32_t>(clamped<int64_t>(value, 0, most));
   }
 };
 
@@ -36,14 +36,14 @@ struct Sequence {
 struct Packing {
   Integers offsets;  // batch + 1 of them
   Integers used;     // optional, per sequence
-  int32_t tokens = 0;
+  int64_t tokens = 0;
 
-  WARPMAX_INLINE int32_t start(int64_t batch) const { return offsets.clamped_at(batch, 0, tokens); }
+  WARPMAX_INLINE int32_t start(int64_t batch) const { return offsets.clamped_at(batch, tokens); }
 
   WARPMAX_INLINE Sequence sequence(int64_t batch, int64_t longest) const {
     const int32_t first = start(batch);
     const int32_t slot = clamped(start(batch + 1) - first, 0, static_cast<int32_t>(longest));
-    return {first, used.data != nullptr ? used.clamped_at(batch, 0, slot) : slot};
+    return {first, used.data != nullptr ? used.clamped_at(batch, slot) : slot};
   }
 };
 

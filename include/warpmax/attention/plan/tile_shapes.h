@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <iterator>
+#include <type_traits>
 
 #include "warpmax/core/portability.h"
 
@@ -49,7 +49,7 @@ inline constexpr HeadShape kHeadShapes[] = {
     {256, 256, {{128,  64}, {128,  64}}, {{ 64,  64}, {64, 64}}},
 };
 // clang-format on
-inline constexpr int kHeadShapeCount = std::size(kHeadShapes);
+inline constexpr int kHeadShapeCount = std::extent_v<decltype(kHeadShapes)>;
 
 #define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
 static_assert(kHeadShapeCount == 7);
@@ -72,7 +72,7 @@ inline constexpr BackwardShape kBackwardShapes[] = {
     {128, {64, 128}, {64, 64}, 8, 4, 16},
     {256, {64, 128}, {32, 32}, 2, 2, 8},
 };
-inline constexpr int kBackwardShapeCount = std::size(kBackwardShapes);
+inline constexpr int kBackwardShapeCount = std::extent_v<decltype(kBackwardShapes)>;
 
 #define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2)
 static_assert(kBackwardShapeCount == 3);

@@ -27,7 +27,7 @@ WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWo
   if (args.ragged()) find_sequence(args.packed_keys, args.tile_keys, args.size[kBatch], index);
   start_sequence(args, index.batch, found.work);
   const int keys = args.tile_keys.value();
-  if (int64_t{index.tile} * keys >= found.work.keys.length) return false;
+  if (index.tile >= args.tile_keys.quotient(found.work.keys.length + keys - 1)) return false;
   found.work.key_head = index.head;
   found.key = index.tile * keys;
   found.query_tiles = found.seeing(found.key, keys, args.tile_queries.value());

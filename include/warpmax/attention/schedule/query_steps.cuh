@@ -11,6 +11,7 @@ namespace warpmax::attention {
 struct QueryStep {
   Work work;
   KeyTile tile;
+  TileRows rows;
   int predecessor;  // 1 + the key tile that adds to this tile of dQ before this one, or 0
 };
 
@@ -49,6 +50,7 @@ class QuerySteps {
       tile.flags |= KeyTile::kCutByMask;
     static_cast<QueryTile&>(step.work) = work;
     step.tile = tile;
+    step.rows = args.rows_of(work);
     if (args.orders_dq) step.predecessor = find_predecessor(args, item, at);
   }
 

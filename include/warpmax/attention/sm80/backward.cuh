@@ -2,8 +2,6 @@
 // warps trade a step's P and dS through shared memory, to multiply them transposed.
 #pragma once
 
-#include <cuda/std/array>
-
 #include "warpmax/attention/tile/gradient_results.cuh"
 #include "warpmax/attention/tile/gradients.cuh"
 #include "warpmax/mma/shared_tile.cuh"
@@ -57,13 +55,20 @@ struct BackwardTiles {
   }
 };
 
+template <class T, int kParts>
+struct Parts {
+  T part[kParts];
+
+  WARPMAX_DEVICE const T& operator[](int number) const { return part[number]; }
+};
+
 template <int kParts, class Make>
 WARPMAX_DEVICE auto for_parts(Make make) {
   static_assert(kParts <= 2);
   if constexpr (kParts == 1) {
-    return cuda::std::array{make(0)};
+    return Parts<decltype(make(0)), 1>{{make(0)}};
   } else {
-    return cuda::std::array{make(0), make(1)};
+    return Parts<decltype(make(0)), 2>{{make(0), make(1)}};
   }
 }
 
@@ -126,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
                                                             {item.key + own_key, step.tile.flags});
     });
     const auto terms = for_parts<kScoreParts>([&](int p) {
-      return LaneTerms(args.short_terms_of<float>(step.work), step.work, row(p),
+      return LaneTerms(args.short_terms_of<float>(step.rows), step.rows, row(p),
                        fresh_lane_index());
     });
 
@@ -167,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     multiply_scores<false>(tiles.ds, first_token, tiles.k, own_column, dq);
     const DqOrder order(args, step, kTokens);
     order.await(args, warp);
-    const TileRows rows = args.rows_of(step.work);
+    const TileRows rows = step.rows;
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
       with_dq_rows(args, rows, Traits::kHeadSize, first_token + p * kWarpRows, own_column,

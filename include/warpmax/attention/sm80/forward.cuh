@@ -65,6 +65,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(128) char memory[];
   Tiles<Traits>& tiles = *reinterpret_cast<Tiles<Traits>*>(memory);
 
+  if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
   Work found;
   if (!find_work(args, blockIdx.x, found)) return;
   tiles.start(args, found);

@@ -130,7 +130,7 @@ class DqOrder {
  public:
   DqOrder() = default;
   WARPMAX_DEVICE DqOrder(const BackwardArgs& args, const QueryStep& step, uint32_t tile_keys)
-      : slot_(args.slot(step.work)),
+      : slot_(args.orders_dq || args.first_stores_dq ? args.slot(step.work) : 0),
         after_(step.predecessor),
         own_(step.tile.key / tile_keys + 1) {}
 

@@ -62,11 +62,11 @@ struct LaneTerms {
       : row{rows[lane_row(lane, 0)], rows[lane_row(lane, 1)]} {}
 
   // From a tile's terms in global memory, which end with its sequence.
-  WARPMAX_DEVICE LaneTerms(const Terms* tile, const Work& work, int first_row, int lane) {
+  WARPMAX_DEVICE LaneTerms(const Terms* tile, TileRows rows, int first_row, int lane) {
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int number = first_row + lane_row(lane, r);
-      if (work.first_query + number <= work.last_query) row[r] = tile[number];
+      if (number < rows.count) row[r] = tile[number];
     }
   }
 };
@@ -170,7 +170,7 @@ class TileGradients {
       if constexpr (sizeof(T) == 2) {
         if (args_.adds_bias_gradient) add_bias_gradient(grads);
       }
-      if (args_.softcap.as<Acc>() == 0) return;
+      if (!args_.active().transform) return;
       WARPMAX_UNROLL
       for (int e = 0; e < Scores::kSize; ++e) grads[e] = weighted(grads[e], derivatives[e]);
     }
@@ -178,7 +178,8 @@ class TileGradients {
 
  private:
   WARPMAX_DEVICE void find_log_probabilities(Scores& scores) const {
-    const LaneTerms terms(args_.terms_of<Acc>(work_), work_, first_row_, fresh_lane_index());
+    const TileRows rows = args_.rows_of(work_);
+    const LaneTerms terms(args_.terms_of<Acc>(rows), rows, first_row_, fresh_lane_index());
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) {
       scores[e] = terms.row[row_of(e)].log_probability(

@@ -26,8 +26,10 @@ inline constexpr Options kOptionsOf = Traits::kGeneral ? kAnyOptions : kNoOption
 
 // The narrowest set that serves a call.
 WARPMAX_DEVICE Options options_of(const KernelArgs& args, bool bias_is_staged) {
-  if (args.scales_first || args.alibi_slopes || (args.bias && !bias_is_staged)) return kAnyOptions;
-  return kMask | (args.dropout.seed != nullptr ? kDropout : 0) | (args.bias ? kStagedBias : 0);
+  const ActiveOptions active = args.active();
+  if (args.scales_first || active.position_term || (active.bias && !bias_is_staged))
+    return kAnyOptions;
+  return kMask | (args.dropout.seed != nullptr ? kDropout : 0) | (active.bias ? kStagedBias : 0);
 }
 
 // A lane's share of the bias of some keys.
@@ -84,7 +86,7 @@ class TileRules {
 
   WARPMAX_DEVICE void keep(const FragmentBits<kKeys>& kept) { kept_ = kept; }
 
-  // From products to scores, in the unit args.score_unit. With a softcap, it calls
+  // From products to scores, in the unit args.score_unit. With a transform, it calls
   // keep_derivatives(element, its derivative, the next one's) for every pair. `staged_bias` is what
   // StagedBias::prepare() gave.
   template <class StagedBias = NoStagedBias, class KeepDerivatives = IgnoreDerivatives>
@@ -93,14 +95,14 @@ class TileRules {
     if constexpr (kGeneral) {
       Acc unit = args_.scale.as<Acc>();
       if (args_.scales_first) {
-        scale_and_cap(scores, keep_derivatives);
+        scale_and_transform(scores, keep_derivatives);
         unit = 1;
       }
-      if (args_.bias) {
+      if (args_.active().bias) {
         add_bias(scores, unit, staged_bias);
         unit = 1;
       }
-      if (args_.alibi_slopes) add_alibi(scores, unit);
+      if (args_.active().position_term) add_position_term(scores, unit);
     } else if constexpr ((kOptions & kStagedBias) != 0) {
       WARPMAX_UNROLL
       for (int run = 0; run < kKeys / kBiasKeys; ++run)
@@ -156,16 +158,15 @@ class TileRules {
   WARPMAX_DEVICE int first_key() const { return tile_.key + lane_column(fresh_lane_index()); }
 
   template <class KeepDerivatives>
-  WARPMAX_DEVICE void scale_and_cap(Scores& scores, KeepDerivatives keep_derivatives) const {
+  WARPMAX_DEVICE void scale_and_transform(Scores& scores, KeepDerivatives keep_derivatives) const {
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e)
       scores[e] = apply_scale(scores[e], args_.scale.as<Acc>());
-    const Acc cap = args_.softcap.as<Acc>();
-    if (cap == 0) return;
+    if (!args_.active().transform) return;
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; e += 2) {
-      const auto even = apply_softcap(scores[e], cap, args_.inverse_softcap.as<Acc>());
-      const auto odd = apply_softcap(scores[e + 1], cap, args_.inverse_softcap.as<Acc>());
+      const auto even = transform_score<Acc>(args_, scores[e]);
+      const auto odd = transform_score<Acc>(args_, scores[e + 1]);
       scores[e] = even.score;
       scores[e + 1] = odd.score;
       keep_derivatives(e, even.derivative, odd.derivative);
@@ -222,19 +223,18 @@ class TileRules {
     bias.finite = zero == 0;
   }
 
-  WARPMAX_DEVICE void add_alibi(Scores& scores, Acc unit) const {
-    Acc slopes[2];
+  WARPMAX_DEVICE void add_position_term(Scores& scores, Acc unit) const {
+    PositionTerm<Acc> terms[2];
     Acc offsets[2];
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) {
       const RowIndex<int> index = row(r);
-      slopes[r] = *args_.alibi_slopes.row<Acc>(index);
+      terms[r] = {args_, index};
       offsets[r] = first_key() - work_.band.diagonal - index.query;
     }
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; ++e) {
-      const Acc penalty = apply_alibi(Acc(0), slopes[row_of(e)], offsets[row_of(e)] + column_of(e));
-      scores[e] = fma(scores[e], unit, penalty);
+      scores[e] = fma(scores[e], unit, terms[row_of(e)].at(offsets[row_of(e)] + column_of(e)));
     }
   }
 

@@ -62,33 +62,31 @@ WARPMAX_DEVICE void write_probabilities(Fragment<Traits, Scores>& fragment, cons
 }
 
 // A visible NaN or +inf makes the row's visible keys NaN, and leaves the hidden ones 0. Weights do
-// not tell them apart, so the scores are computed again, a vector at a time.
+// not tell them apart, so the scores are computed again, a key at a time.
 template <class Traits>
 WARPMAX_DEVICE void write_nan_row(const KernelArgs& args, const typename Traits::Group& group) {
   // Derived anew, so that ordinary rows keep no registers for this.
   const Row<Traits> row(args, args.order.row(group.slot() + ptx::unknown_zero()));
   const Share<Traits> share(row, group);
-  const auto write = [&](auto span) {
-    OnePart<Traits, Scores, decltype(span)> one(row, span);
-    compute_scores(row, one);
-    auto& value = one.part.value;
-    for_each_key(value, [&](int k) { value[k] = is_hidden(value[k]) ? 0 : NAN; });
-    store(row.result, span, value);
-  };
-#pragma unroll 1
-  for (int v = 0; v < Traits::kVectors; ++v) write(share.vector(v));
-  if constexpr (Traits::kRagged) write(share.edge());
+  using OneKey = Span<1, false, typename Traits::Index>;
+  WARPMAX_NO_UNROLL
+  for (int number = 0; number < share.keys(row); ++number) {
+    OnePart<Traits, Scores, OneKey> one(row, row.template span_at<OneKey>(share.key(row, number)));
+    one.part.compute(row, one.span);
+    store(row.result, one.span, {is_hidden(one.part.value[0]) ? 0.0F : NAN});
+  }
 }
 
 template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void forward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
-  typename Traits::Group group;
+  typename Traits::Group group(args.warp_per_row);
   const Row<Traits> row(args, args.order.row(group.slot()));
   if (leave_if_hidden(row, group)) return;
 
-  // Each warp works relative to its own maximum, so the row needs only one exchange.
+  // y = exp(s − m) / l. Each warp works relative to its own maximum, so the row needs only one
+  // exchange.
   Fragment<Traits, Scores> fragment(row, {row, group});
   compute_scores(row, fragment);
   const Acc max = lane_max<group.kLanes>(largest_score(fragment, initial_max<Acc>()));
@@ -103,7 +101,7 @@ template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void streaming_forward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
-  typename Traits::Group group;
+  typename Traits::Group group(/*warp_per_row=*/false);
   const Row<Traits> row(args, args.order.row(group.slot()));
 
   // Each thread keeps a running maximum, and a sum relative to it.

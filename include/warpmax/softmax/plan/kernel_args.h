@@ -27,6 +27,13 @@ struct KernelArgs {
   RowOrder order;
   Accesses access;
   bool has_edges;
+  int vectors = 0;  // both from the plan
+  bool warp_per_row = false;
+
+  constexpr void follow(const Plan& plan) {
+    vectors = plan.vectors;
+    warp_per_row = plan.row_lanes == kWarpSize;
+  }
 };
 
 inline Phases position_phases(const Params& params) {
@@ -49,18 +56,14 @@ inline KernelArgs make_kernel_args(const Params& params, Pass pass) {
           !whole_vectors};
 }
 
-// Variants with time to spare do without an aligned twin, which saves compiling it.
-constexpr bool is_always_ragged(Variant variant, Pass pass) {
-  if (has(variant, Variant::kHide | Variant::kBias)) return true;
-  return pass == Pass::kBackwardFromX && !has(variant, Variant::kBias);
-}
-
-// The variants that choose_variant() can return.
-constexpr bool is_compiled(Variant variant, Pass pass, bool one_type) {
+// The variants that choose_variant() can return. A simpler one earns its build time only where it
+// leaves room for more warps and the kernel needs them: fp32 has twice the time for each score.
+constexpr bool is_compiled(Variant variant, Pass pass, int x_bytes, int y_bytes) {
   if (variant == Variant::kGeneral) return true;
-  if (!one_type || variant > (Variant::kHide | Variant::kBias | Variant::kRagged)) return false;
-  if (pass == Pass::kBackwardFromY) return has(Variant::kRagged, variant);
-  return has(variant, Variant::kRagged) || !is_always_ragged(variant, pass);
+  if (x_bytes != y_bytes || variant > Variant::kHideOrBias) return false;
+  if (pass == Pass::kBackwardFromY) return variant == Variant::kPlain;
+  if (variant == Variant::kHideOrBias) return true;
+  return pass == Pass::kForward && (x_bytes == 2 || variant == Variant::kPlain);
 }
 
 inline Variant choose_variant(const KernelArgs& args, Pass pass) {
@@ -70,18 +73,18 @@ inline Variant choose_variant(const KernelArgs& args, Pass pass) {
       access.y != Access::kAligned || access.grad_y != Access::kAligned) {
     return Variant::kGeneral;
   }
-  const bool ragged =
-      args.has_edges || access.hide == Access::kShifted || access.bias == Access::kShifted;
-  if (pass == Pass::kBackwardFromY) return ragged ? Variant::kRagged : Variant::kPlain;
+  if (pass == Pass::kBackwardFromY) return Variant::kPlain;
 
-  if (params.scale.as<float>() <= 0 || params.softcap.as<double>() != 0 || params.alibi_slopes ||
+  const ActiveOptions active = params.active();
+  if (params.scale.as<float>() <= 0 || active.transform || active.position_term ||
       access.hide == Access::kStrided || access.bias == Access::kStrided ||
-      (params.bias && params.bias_type != params.x_type)) {
+      (active.bias && params.bias_type != params.x_type)) {
     return Variant::kGeneral;
   }
-  const Variant operands = (params.hide ? Variant::kHide : Variant::kPlain) |
-                           (params.bias ? Variant::kBias : Variant::kPlain);
-  return ragged || is_always_ragged(operands, pass) ? operands | Variant::kRagged : operands;
+  const Variant operands = (active.hide ? Variant::kHide : Variant::kPlain) |
+                           (active.bias ? Variant::kBias : Variant::kPlain);
+  const int bytes = size_of(params.x_type);
+  return is_compiled(operands, pass, bytes, bytes) ? operands : Variant::kHideOrBias;
 }
 
 }  // namespace warpmax::softmax

@@ -51,10 +51,13 @@ struct Params : ScoreParams {
     part.size[axis] = count;
     part.first_position += first * position_strides.along[axis];
     if (axis == kQuery) part.band = band.for_queries(first, count, size[kKey]);
-    for (View* view : {&part.x, &part.y, &part.stats, &part.bias, &part.alibi_slopes, &part.hide,
-                       &part.sink, &part.grad_y, &part.grad_x, &part.row_dot, &part.grad_sink}) {
-      if (*view) view->data += first * view->strides.along[axis];
-    }
+    const auto skip = [&](View& view) {
+      if (view) view.data += first * view.strides.along[axis];
+    };
+    part.for_each_view(skip);
+    for (View* view : {&part.x, &part.y, &part.stats, &part.grad_y, &part.grad_x, &part.row_dot,
+                       &part.grad_sink})
+      skip(*view);
     return part;
   }
 };

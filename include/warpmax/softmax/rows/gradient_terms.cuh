@@ -84,11 +84,11 @@ class RecomputedTerms : public Scores<Traits, Span> {
     });
   }
 
-  // From here on, terms() gives probabilities times the softcap's derivative.
+  // From here on, terms() gives probabilities times the derivative of transform_score().
   template <class Row>
-  WARPMAX_DEVICE void chain_through_softcap(const Row& row) {
-    if (!row.has_softcap()) return;
-    for_each_key(value, [&](int k) { value[k] = weighted(value[k], this->cap_derivative[k]); });
+  WARPMAX_DEVICE void chain_through_transform(const Row& row) {
+    if (!row.has_transform()) return;
+    for_each_key(value, [&](int k) { value[k] = weighted(value[k], this->derivative[k]); });
   }
 
  private:

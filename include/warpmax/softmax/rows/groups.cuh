@@ -41,6 +41,8 @@ class WarpGroup {
   static constexpr int kLanes = kLanesPerRow;
   static_assert(kLanes > 0 && kWarpSize % kLanes == 0);
 
+  explicit WARPMAX_DEVICE WarpGroup(bool /*warp_per_row*/) {}
+
   WARPMAX_DEVICE uint32_t slot() const {
     return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
   }
@@ -52,7 +54,7 @@ class WarpGroup {
   WARPMAX_DEVICE void abstain() {}
 };
 
-// One block, or a cluster of them. Each warp calls either total() or abstain(), once.
+// One warp, one block, or a cluster of them. Each warp calls either total() or abstain(), once.
 template <class Partial>
 class BlockGroup {
   static constexpr int kPartials = 16;
@@ -67,19 +69,27 @@ class BlockGroup {
  public:
   static constexpr int kLanes = kWarpSize;
 
-  WARPMAX_DEVICE BlockGroup() {
+  explicit WARPMAX_DEVICE BlockGroup(bool warp_per_row) : is_warp_(warp_per_row) {
     if (ptx::cluster_blocks() == 1) return;
     if (threadIdx.x == 0) ptx::make_mailbox(&shared().mailbox);
     __syncwarp();
     ptx::cluster_arrive();
   }
 
-  WARPMAX_DEVICE uint32_t slot() const { return ptx::cluster_index(); }
-  WARPMAX_DEVICE uint32_t rank() const { return ptx::cluster_rank() * blockDim.x + threadIdx.x; }
-  WARPMAX_DEVICE uint32_t size() const { return ptx::cluster_blocks() * blockDim.x; }
+  WARPMAX_DEVICE uint32_t slot() const {
+    return is_warp_ ? blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes
+                    : ptx::cluster_index();
+  }
+  WARPMAX_DEVICE uint32_t rank() const {
+    return is_warp_ ? threadIdx.x % kLanes : ptx::cluster_rank() * blockDim.x + threadIdx.x;
+  }
+  WARPMAX_DEVICE uint32_t size() const {
+    return is_warp_ ? kLanes : ptx::cluster_blocks() * blockDim.x;
+  }
 
   // From each warp's partial to the row's.
   WARPMAX_DEVICE Partial total(Partial of_warp) {
+    if (is_warp_) return of_warp;
     publish(of_warp);
     ptx::block_sync();  // every warp's partial is written
     const uint32_t index = threadIdx.x % kPartials;
@@ -95,7 +105,9 @@ class BlockGroup {
     if (threadIdx.x == 0) {
       ptx::expect_bytes(&shared().mailbox, (ptx::cluster_blocks() - 1) * sizeof(Partial));
     }
-    ptx::await_bytes(&shared().mailbox);  // all partials are here, so none arrives after we exit
+    // The mailbox has one phase, and a cluster's blocks all run. The first warp never abstains, so
+    // the block cannot end while a partial is on its way here.
+    ptx::await_bytes(&shared().mailbox);
     __syncwarp();
     Partial partial = index == ptx::cluster_rank() ? of_block : Partial{};
     if (index < ptx::cluster_blocks() && index != ptx::cluster_rank())
@@ -104,7 +116,7 @@ class BlockGroup {
   }
 
   // A warp with nothing to add need not wait for the total. The first speaks for its block.
-  WARPMAX_DEVICE bool may_abstain() const { return threadIdx.x >= kWarpSize; }
+  WARPMAX_DEVICE bool may_abstain() const { return !is_warp_ && threadIdx.x >= kWarpSize; }
   WARPMAX_DEVICE void abstain() {
     publish(Partial{});
     ptx::block_arrive();
@@ -121,6 +133,8 @@ class BlockGroup {
     if (threadIdx.x % kWarpSize == 0) shared().from_warp[threadIdx.x / kWarpSize].set(of_warp);
     __syncwarp();
   }
+
+  bool is_warp_;
 };
 
 }  // namespace warpmax::softmax

@@ -14,10 +14,11 @@ struct Row {
   using Result =
       std::conditional_t<Traits::kPass == Pass::kForward, typename Traits::Y, typename Traits::X>;
   using Input = Source<Access::kAligned, Traits::kGeneral ? Access::kShifted : Access::kAligned>;
-  using Option = std::conditional_t<Traits::kGeneral, Source<Access::kAligned, Access::kStrided>,
-                                    Source<Traits::kRagged ? Access::kShifted : Access::kAligned>>;
+  using Option = Source<Access::kAligned, Traits::kGeneral ? Access::kStrided : Access::kShifted>;
 
   const Params& params;
+  int vectors;  // of a thread, that are in use
+  bool has_edges;
   RowIndex<RowNumber> index;
   Index keys;  // 0 in an idle slot, whose threads still take part in reductions
   KeyRange<Index> visible;
@@ -25,25 +26,27 @@ struct Row {
   RowSplit<Traits::kWidth, Index> split;
   Input x, y, grad_y;
   Option hide = {}, bias = {};
-  Acc alibi_slope = 0;
+  PositionTerm<Acc> position_term;
   RowStats<Acc> stats = {};  // when going backward from x
 
   WARPMAX_DEVICE Row(const KernelArgs& args, RowIndex<RowNumber> index)
       : params(args.params),
+        vectors(args.vectors),
+        has_edges(args.has_edges),
         index(index),
         keys(index.query < static_cast<RowNumber>(params.size[kQuery])
                  ? static_cast<Index>(params.size[kKey])
                  : 0),
         visible(params.band.template visible<Index>(index.query, keys)),
         result(ptx::opaque(result_view().template row<Result>(index))),
-        split(Traits::kRagged ? phase() : 0, keys),
+        split(phase(), keys),
         x(source<Input>(params.x, args.access.x)),
         y(source<Input>(params.y, args.access.y)),
         grad_y(source<Input>(params.grad_y, args.access.grad_y)) {
     if (has_hide()) hide = source<Option>(params.hide, args.access.hide);
     if (has_bias()) bias = source<Option>(params.bias, args.access.bias);
     if (idle()) return;
-    if (has_alibi()) alibi_slope = *params.alibi_slopes.template row<Acc>(index);
+    if (has_position_term()) position_term = {params, index};
     if (Traits::kPass == Pass::kBackwardFromX) {
       stats = *params.stats.template row<RowStats<Acc>>(index);
     }
@@ -53,16 +56,22 @@ struct Row {
   WARPMAX_DEVICE bool has_result() const {
     return Traits::kPass == Pass::kForward || params.grad_x;
   }
-  WARPMAX_DEVICE bool has_softcap() const {
-    return Traits::kGeneral && params.softcap.template as<Acc>() != 0;
+  WARPMAX_DEVICE bool has_transform() const {
+    return Traits::kGeneral && params.active().transform;
   }
-  WARPMAX_DEVICE bool has_bias() const { return Traits::kGeneral ? !!params.bias : Traits::kBias; }
+  WARPMAX_DEVICE bool has_bias() const {
+    return Traits::kBias && (!Traits::kHide || params.active().bias);
+  }
   WARPMAX_DEVICE bool has_fp32_bias() const {
     return Traits::kGeneral && !std::is_same_v<typename Traits::X, float> &&
            params.bias_type == DType::kFloat32;
   }
-  WARPMAX_DEVICE bool has_alibi() const { return Traits::kGeneral && params.alibi_slopes; }
-  WARPMAX_DEVICE bool has_hide() const { return Traits::kGeneral ? !!params.hide : Traits::kHide; }
+  WARPMAX_DEVICE bool has_position_term() const {
+    return Traits::kGeneral && params.active().position_term;
+  }
+  WARPMAX_DEVICE bool has_hide() const {
+    return Traits::kHide && (!Traits::kBias || params.active().hide);
+  }
   WARPMAX_DEVICE bool has_sink() const { return !!params.sink; }
   WARPMAX_DEVICE bool has_dropout() const { return params.dropout.seed != nullptr; }
 

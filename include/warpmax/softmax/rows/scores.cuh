@@ -1,4 +1,4 @@
-// The scores of one span: its inputs in flight, then the rules of core/score_rules.h in order.
+// The scores of one span: its inputs in flight, then the rules of score/rules.h in order.
 #pragma once
 
 #include "warpmax/softmax/rows/row.cuh"
@@ -13,7 +13,7 @@ class Scores {
 
  public:
   Acc value[N];
-  Acc cap_derivative[N];  // set only with a softcap
+  Acc derivative[N];  // of transform_score(), if that is active
 
   template <class Row>
   WARPMAX_DEVICE void load(const Row& row, const Span& span) {
@@ -34,12 +34,11 @@ class Scores {
     for_each_key(value, [&](int k) {
       value[k] = apply_scale<!Traits::kGeneral>(value[k], params.scale.as<Acc>());
     });
-    if (row.has_softcap()) {
+    if (row.has_transform()) {
       for_each_key(value, [&](int k) {
-        const auto capped =
-            apply_softcap(value[k], params.softcap.as<Acc>(), params.inverse_softcap.as<Acc>());
-        value[k] = capped.score;
-        cap_derivative[k] = capped.derivative;
+        const auto transformed = transform_score<Acc>(params, value[k]);
+        value[k] = transformed.score;
+        derivative[k] = transformed.derivative;
       });
     }
     if (row.has_bias()) {
@@ -51,10 +50,10 @@ class Scores {
       }
       add_bias(bias);
     }
-    if (row.has_alibi()) {
+    if (row.has_position_term()) {
       const auto offset = static_cast<Acc>(span.key() - params.band.diagonal - row.index.query);
       for_each_key(value,
-                   [&](int k) { value[k] = apply_alibi(value[k], row.alibi_slope, offset + k); });
+                   [&](int k) { value[k] = row.position_term.added_to(value[k], offset + k); });
     }
     if (row.has_hide()) {
       uint32_t hide[N];

@@ -23,8 +23,7 @@ class DqProduct {
   WARPMAX_DEVICE void offer(uint32_t step) {
     if constexpr (Shared::kHasPartner) {
       const QueryStep& queries = shared_.queries(step);
-      shared_.partner.dq_targets[warp_] = {DqOrder(args_, queries, Traits::kKeys),
-                                           args_.rows_of(queries.work)};
+      shared_.partner.dq_targets[warp_] = {DqOrder(args_, queries, Traits::kKeys), queries.rows};
       shared_.partner.wrote.arrive_in_partner(step);
     }
   }

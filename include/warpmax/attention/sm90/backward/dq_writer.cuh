@@ -66,7 +66,7 @@ WARPMAX_DEVICE void run_dq_writer(const BackwardArgs& args, Pipeline<Traits>& sh
   for (uint32_t step = writer; (shared.await_step(step) & kEndsStream) == 0;
        step += Shared::kDqWriters) {
     const DqOrder order(args, shared.queries(step), Traits::kKeys);
-    const TileRows rows = args.rows_of(shared.queries(step).work);
+    const TileRows rows = shared.queries(step).rows;
     shared.finished.arrive(step);
     counts.publish_if_due();
 

@@ -49,9 +49,11 @@ class Producer {
     while (true) {
       const uint32_t number = claim_number();
       if (number >= args_.key_order.items()) return false;
-      const bool exists = ptx::elected() && find_key_work(args_, number, shared_.item);
+      KeyWork found{};  // by every lane, so that it stays in the warp's uniform registers
+      if (!find_key_work(args_, number, found)) continue;
+      if (ptx::elected()) shared_.item = found;
       __syncwarp();  // the item is written
-      if (__any_sync(kAllLanes, exists)) return true;
+      return true;
     }
   }
 
@@ -103,10 +105,13 @@ class Producer {
     prefetch_keys();
     flags_ |= kStartsItem;
     while ((flags_ & kEndsItem) == 0) {
-      shared_.finished.await(step_ - stages());  // the stage, and the older QueryStep, are free
+      // The QueryStep is free once the step four before is finished, so with fewer stages it is
+      // written while the stage is still in use.
+      if (stages() == kSlots) shared_.finished.await(step_ - kSlots);
       copy_words(item().work, shared_.queries(step_).work);
       if (ptx::elected()) queries.describe(args_, item(), shared_.queries(step_));
       if (!queries.advance(args_, item())) flags_ |= kEndsItem;
+      if (stages() < kSlots) shared_.finished.await(step_ - stages());
       if (ptx::elected()) load_step();
       if ((flags_ & kStartsItem) != 0) load_keys();
 
@@ -131,17 +136,17 @@ class Producer {
     const auto at = TokenAddress::of(args_, work.batch, work.head, work.queries, work.first_query);
     load_panels<Shared::kPanels, kRows>(args_, loaded, stage.q, maps_.q, at);
     load_panels<Shared::kPanels, kRows>(args_, loaded, stage.grad_out, maps_.grad_out, at);
-    load_terms(work, loaded);
+    load_terms(step.rows, loaded);
     if (!has_bias()) return;
     load_panels<Shared::kBiasPanels, kRows>(args_, loaded, stage.bias(), maps_.bias,
                                             TokenAddress::of_bias(args_, work), step.tile.key);
   }
 
-  WARPMAX_DEVICE void load_terms(const Work& work, ptx::SharedBarrier& loaded) {
+  WARPMAX_DEVICE void load_terms(TileRows tile, ptx::SharedBarrier& loaded) {
     alignas(16) static const ShortTerms<float> kRowsPastTheEnd[kRows]{};
-    const int rows = (work.last_query - work.first_query) / 2 * 2 + 2;
+    const int rows = (tile.count + 1) & ~1;
     ShortTerms<float>* target = shared_.terms(step_);
-    loaded.load_bytes(target, args_.short_terms_of<float>(work), rows * sizeof(*target));
+    loaded.load_bytes(target, args_.short_terms_of<float>(tile), rows * sizeof(*target));
     if (rows < kRows)
       loaded.load_bytes(target + rows, kRowsPastTheEnd, (kRows - rows) * sizeof(*target));
   }

@@ -64,9 +64,7 @@ class Consumer {
       take_ordinary_steps<kNoOptions>();
     } else if constexpr (kHasSpareRegisters) {
       const Options options = options_of(args_, bias_rows_ != 0) & ~kMask;
-      if (options == kNoOptions) {
-        take_ordinary_steps<kNoOptions>();
-      } else if (options == kDropout) {
+      if (options == kDropout) {
         take_ordinary_steps<kDropout>();
       } else if (Shared::kStagesBias && options == kStagedBias) {
         take_ordinary_steps<kStagedBias>();

@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
   if (warp < 4) {
     ptx::give_up_registers<Shared::kProducerRegisters>();
     if (warp == 0) Producer<Traits>(args, maps, shared).run();
+    if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == kLanes) args.dropout.copy_seed();
   } else {
     ptx::take_registers<Shared::kConsumerRegisters>();
     Consumer<Traits>(args, maps.bias_rows, shared, warp - 4).run();

@@ -24,7 +24,7 @@ cudaError_t run(const Params& whole, cudaStream_t stream, Limits limits) {
   cudaError_t status = cudaSuccess;
   for_each_launch(whole, limits.rows_per_launch, [&](const Params& params) {
     if (status != cudaSuccess) return;
-    const KernelArgs args = make_kernel_args(params, kPass);
+    KernelArgs args = make_kernel_args(params, kPass);
     const auto plan_within = [&](int cluster_blocks) {
       return make_plan(kPass, choose_variant(args, kPass), params.y_type, params.size[kKey],
                        smaller(cluster_blocks, limits.cluster_blocks));
@@ -34,6 +34,7 @@ cudaError_t run(const Params& whole, cudaStream_t stream, Limits limits) {
       if ((status = max_cluster_blocks(stream, most)) != cudaSuccess) return;
       plan = plan_within(most);
     }
+    args.follow(plan);
     status = with_types(
         params, [&]<class X, class Y>() { return launch_rows<X, Y, kPass>(args, plan, stream); });
   });
