@@ -1,11 +1,10 @@
 """Decides whether nvcc must come from PyPI. Run as a module, it prints what to install."""
 
-import ctypes
 import os
 import re
 import shutil
 
-from . import target
+from . import gpu, target
 
 PACKAGES = "cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]"
 
@@ -19,15 +18,7 @@ def is_missing() -> bool:
     """Whether CUDA kernels are wanted, and there is no nvcc for them."""
     if _cmake_args_match(r"WARPMAX_CUDA(:BOOL)?=(OFF|NO|N|FALSE|0)\b") or _has_nvcc():
         return False
-    return bool(os.environ.get("TORCH_CUDA_ARCH_LIST")) or _has_gpu()
-
-
-def _has_gpu() -> bool:
-    """Asks the driver, as there may be no PyTorch yet. cuInit fails if no GPU is visible."""
-    try:
-        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-    except OSError:
-        return False
+    return bool(os.environ.get("TORCH_CUDA_ARCH_LIST")) or gpu.is_present()
 
 
 def _has_nvcc() -> bool:

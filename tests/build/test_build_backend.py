@@ -39,7 +39,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "target/bin/python"))
     for name in ("CMAKE_ARGS", "CUDACXX", "CUDA_HOME", "CUDA_PATH", "TORCH_CUDA_ARCH_LIST"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(nvcc, "_has_gpu", lambda: False)
+    monkeypatch.setattr(nvcc.gpu, "is_present", lambda: False)
     monkeypatch.setattr(
         nvcc.shutil, "which", lambda file: file.startswith(str(tmp_path)) and Path(file).exists()
     )
@@ -92,7 +92,7 @@ def test_a_broken_pytorch_stops_the_build(site):
 )
 def test_a_gpu_brings_the_nvcc_that_matches_pytorch(site, monkeypatch, torch, expected):
     write(site, torch)
-    monkeypatch.setattr(nvcc, "_has_gpu", lambda: True)
+    monkeypatch.setattr(nvcc.gpu, "is_present", lambda: True)
     assert hooks.missing_requirements() == expected
 
 
