@@ -16,7 +16,9 @@ step = @printf '\n==> %s\n' '$(1)'
 .PHONY: demo test test-install benchmark sanitize sanitize-host reliability lint format
 .PHONY: pytorch build instrumented cpp-tests c-example compile-sm80 clean
 
-demo: build
+# Without a GPU it runs on the CPU, so it builds no CUDA kernels.
+demo: $(python)
+	$(MAKE) build CMAKE_ARGS="$$($(python) -m build_backend.gpu) $(CMAKE_ARGS)"
 	$(call step,Training a small GPT)
 	$(python) examples/train_gpt.py
 
@@ -32,12 +34,12 @@ test-install: pytorch needs-test
 
 benchmark: build needs-benchmark
 	$(call step,Benchmarking softmax)
-	$(python) benchmarks/softmax.py $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.softmax $(BENCHMARK_ARGS)
 	$(call step,Benchmarking attention)
-	$(python) benchmarks/attention.py forward $(BENCHMARK_ARGS)
-	$(python) benchmarks/attention.py backward $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.attention forward $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.attention backward $(BENCHMARK_ARGS)
 	$(call step,Benchmarking training steps)
-	$(python) benchmarks/training.py $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.training $(BENCHMARK_ARGS)
 
 sanitize: cpp-tests
 	$(sanitizer) --tool memcheck $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1

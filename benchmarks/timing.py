@@ -4,7 +4,7 @@ import platform
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -46,10 +46,14 @@ def round_seconds(work: Work, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def wall_seconds_in_turn(works: Sequence[Work], calls: int, rounds: int = 7) -> list[float]:
+    """Each one's median over the rounds, after one to warm up."""
+    times = [[round_seconds(work, calls) for work in works] for _ in range(1 + rounds)]
+    return [statistics.median(own) for own in zip(*times[1:], strict=True)]
+
+
 def wall_seconds(work: Work, calls: int, rounds: int = 7) -> float:
-    """The median of the rounds, after one to warm up."""
-    round_seconds(work, calls)
-    return statistics.median(round_seconds(work, calls) for _ in range(rounds))
+    return wall_seconds_in_turn([work], calls, rounds)[0]
 
 
 def seconds_on(tensor: torch.Tensor) -> Callable[[Work], float]:

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from warpmax.megatron import DotProductAttention
 
-models = pytest.importorskip("megatron_models")
+models = pytest.importorskip("benchmarks.training.megatron_models")
 Stock = models.DotProductAttention
 PackedSeqParams = pytest.importorskip("megatron.core.packed_seq_params").PackedSeqParams
 AttnMaskType = pytest.importorskip("megatron.core.transformer.enums").AttnMaskType

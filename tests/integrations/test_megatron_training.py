@@ -9,7 +9,7 @@ from kernel_count import count_kernels
 import warpmax.megatron
 from warpmax.megatron import _patch
 
-models = pytest.importorskip("megatron_models")
+models = pytest.importorskip("benchmarks.training.megatron_models")
 
 VOCABULARY, BATCH, LAYERS, STEPS = 128, 4, 2, 4
 SIZES = {"num_layers": LAYERS, "hidden_size": 64, "num_attention_heads": 4}

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 import torch
-import training
-from training_models import MODELS, Model
+
+from benchmarks.training import __main__ as training
+from benchmarks.training.models import MODELS, Model
 
 
 def run(monkeypatch, folder, name):

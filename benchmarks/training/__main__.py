@@ -1,20 +1,18 @@
-"""Times whole training steps on warpmax, "sdpa" and "eager", and writes a table and JSON."""
+"""Times whole training steps on warpmax, "sdpa" and "eager". The CPU runs tiny models."""
 
-import argparse
 import gc
 import importlib.util
-import json
 import math
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
-import timing
 import torch
 import transformers
-from tables import Record, table
-from training_models import MODELS, Model
+
+from benchmarks import timing
+from benchmarks.results import Record, argument_parser, save, table
+from benchmarks.training.models import MODELS, Model
 
 CONTENDERS = ("warpmax", "sdpa", "eager")
 STEPS_PER_ROUND = 5
@@ -94,18 +92,13 @@ def report(results: Record) -> str:
         if any(f and f["peak bytes"] for f in found):
             cells = [f"{f['peak bytes'] / 2**30:.1f}" if f else "out of memory" for f in found]
             peaks.append([record["model"], *cells])
-    text = f"{results['machine']}\n\n"
+    text = f"Measured on {results['machine']}.\n\n"
     text += table(["Tokens per second", *CONTENDERS, "warpmax / sdpa"], speeds)
     return text + ("\n" + table(["Peak memory, GiB", *CONTENDERS], peaks) if peaks else "")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument(
-        "--device", choices=["cuda", "cpu"], default=default_device, help="cpu runs tiny models"
-    )
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    parser = argument_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=3, help="of five steps; the median counts")
     arguments = parser.parse_args()
@@ -114,17 +107,14 @@ def main() -> None:
     if "megatron" in arguments.models and not importlib.util.find_spec("megatron"):
         print("megatron is left out, as megatron-core is not installed")
         arguments.models.remove("megatron")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    stem = arguments.out / f"training_{arguments.device}"
 
     machine = f"{timing.machine(arguments.device)}, transformers {transformers.__version__}"
     results: Record = {"machine": machine, "models": []}
     for name in arguments.models:
         results["models"].append(compare(name, arguments.device, arguments.rounds))
         # After each model, so that a run that is cut short keeps what it has.
-        stem.with_suffix(".json").write_text(json.dumps(results) + "\n")
-        stem.with_suffix(".md").write_text(report(results))
-    print(f"\n{report(results)}\nWritten to {stem}.*")
+        save(arguments, f"training_{arguments.device}", results, report(results))
+    print(f"\n{report(results)}")
 
 
 if __name__ == "__main__":

@@ -59,12 +59,6 @@ class Cell:
             dropout_p=DROPOUT if self.mode == "bias + dropout" else 0.0,
         )
 
-    def target(self) -> int:
-        """The share of the memory limit, in percent, that a cell of the grid is to reach."""
-        if self.mode == "causal" and self.shape[3] < 256:
-            return 75
-        return 80 if self.mode == "bias + dropout" or self.shape[3] > 16384 else 90
-
 
 def least_bytes(inputs: Inputs) -> tuple[float, float]:
     """Forward and backward. Hidden causal scores need no reading."""

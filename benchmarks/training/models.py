@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from optimizer_steps import adamw_step
 from torch import Tensor
 
 import warpmax
+from benchmarks.training.optimizer_steps import adamw_step
 
 IGNORED_LABEL = -100
 
@@ -107,7 +107,9 @@ def _transformers_step(
 def _megatron_step(
     attention: str, device: str, *, tiny: bool
 ) -> contextlib.AbstractContextManager[Step]:
-    import megatron_models  # slow to import, and only for Python 3.12 and later
+    from benchmarks.training import (
+        megatron_models,  # slow to import, and only for Python 3.12 and later
+    )
 
     return megatron_models.gpt_training_step(attention, device, tiny=tiny)
 

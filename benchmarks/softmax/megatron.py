@@ -1,23 +1,22 @@
 """Times Megatron's own softmax class, and a GPT training step, on Apex's kernels and on ours."""
 
-import argparse
 import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import megatron_models
-import timing
 import torch
 from megatron.core.fusions import fused_softmax
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import attention_mask_func
-from optimizer_steps import adamw_step
-from softmax_contenders import apex_module
-from tables import table
 
 import warpmax
+from benchmarks import timing
+from benchmarks.results import argument_parser, save, table
+from benchmarks.softmax.contenders import apex_module
+from benchmarks.training import megatron_models
+from benchmarks.training.optimizer_steps import adamw_step
 
 SHAPES = [(4, 16, 2048, 2048), (1, 16, 4096, 4096)]
 GPT: dict[str, Any] = {"num_layers": 12, "hidden_size": 1024, "num_attention_heads": 16}
@@ -70,9 +69,10 @@ def use_our_apex_modules() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
-    out = parser.parse_args().out
+    parser = argument_parser(__doc__)
+    arguments = parser.parse_args()
+    if arguments.device != "cuda":
+        parser.error("this benchmark needs a GPU")
 
     steps: list[tuple[str, bool, Callable[[], object]]] = [("unfused", False, lambda: None)]
     if apex_module("scaled_masked_softmax_cuda"):
@@ -93,10 +93,9 @@ def main() -> None:
         return f"{columns[name][row] * 1e3:.2f}{gain}"
 
     rows = ([row, *(entry(name, row) for name in columns)] for row in sorted(columns[baseline]))
-    text = f"{timing.machine('cuda')}. Milliseconds, and times as fast as {baseline}.\n\n"
-    text += table(["", *columns], rows)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "megatron.md").write_text(text)
+    text = f"Measured on {timing.machine('cuda')}.\n\n"
+    text += table([f"Milliseconds (times as fast as {baseline})", *columns], rows)
+    save(arguments, "megatron_cuda", columns, text)
     print(text)
 
 

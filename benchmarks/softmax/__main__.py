@@ -1,23 +1,19 @@
-"""Checks, then times, softmax beside its peers, and writes a table, JSON and a chart."""
+"""Checks, then times, softmax beside its peers."""
 
-import argparse
-import json
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import softmax_cells as cells
-import softmax_report as report
-import timing
 import torch
-from softmax_cells import SCALE, Cell, Inputs
-from softmax_contenders import CONTENDERS, Function, compiled
-from tables import Record
 from torch import Tensor
 
 import warpmax
+from benchmarks import timing
+from benchmarks.results import Record, argument_parser, save
+from benchmarks.softmax import cells, report
+from benchmarks.softmax.cells import SCALE, Cell, Inputs
+from benchmarks.softmax.contenders import CONTENDERS, Function, warm_compile_cache
 from warpmax import _reference
 
 CHECKED_QUERIES = 64
@@ -82,7 +78,6 @@ def measure(cell: Cell, names: list[str], device: str, copy_rate: float | None =
     record: Record = {"mode": cell.mode, "shape": cell.shape, "dtype": dtype, "seconds": seconds}
     if copy_rate is not None:
         least = dict(zip(report.DIRECTIONS, cells.least_bytes(inputs), strict=True))
-        record["target"] = cell.target()
         record["share"] = {
             name: {
                 way: round(100 * least[way] / copy_rate / time, 2) for way, time in times.items()
@@ -91,12 +86,6 @@ def measure(cell: Cell, names: list[str], device: str, copy_rate: float | None =
         }
     print(f"{cell.mode} {dtype} {cell.shape}: checked and timed", flush=True)
     return record
-
-
-def precompile(cell: Cell) -> None:
-    """Fills torch.compile's cache on disk, which several processes do faster than one."""
-    inputs = cell.inputs("cuda")
-    torch.autograd.grad(compiled(inputs)(inputs.x), inputs.x, inputs.grad)
 
 
 def tiny_calls() -> dict[str, float]:
@@ -119,7 +108,7 @@ def run_on_gpu(names: list[str]) -> Record:
     if "torch.compile" in names and workers > 1:
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(precompile, cells.grid()))
+            list(pool.map(warm_compile_cache, cells.grid()))
 
     rate = results["copy rate"] = timing.copy_rate()
     results["grid"] = [measure(cell, names, "cuda", rate) for cell in cells.grid()]
@@ -133,28 +122,21 @@ def run_on_gpu(names: list[str]) -> Record:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cuda", "cpu"], default=default_device)
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    parser = argument_parser(__doc__)
     peers = [name for name in CONTENDERS if name != "warpmax"]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="on the GPU")
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    stem = arguments.out / f"softmax_{arguments.device}"
 
-    if arguments.device == "cuda":
+    on_gpu = arguments.device == "cuda"
+    if on_gpu:
         results = run_on_gpu(["warpmax", *arguments.peers])
-        text = report.gpu_tables(results)
     else:
         records = [measure(cell, ["warpmax", "eager"], "cpu") for cell in cells.cpu_cells()]
         results = {"machine": timing.machine("cpu"), "cpu": records}
-        text = report.cpu_table(results)
-    stem.with_suffix(".json").write_text(json.dumps(results) + "\n")
-    stem.with_suffix(".md").write_text(text)
-    if arguments.device == "cuda":
-        report.draw_chart(results, stem.with_suffix(".png"))
-    print(f"\n{text}\nWritten to {stem}.*")
+    tables = report.gpu_tables(results) if on_gpu else report.cpu_table(results)
+    chart = report.draw_chart if on_gpu else None
+    save(arguments, f"softmax_{arguments.device}", results, tables, chart)
+    print(f"\n{tables}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from functools import partial
 from unittest import mock
 
 import torch
-from attention_cells import Inputs
 from torch import Tensor
 from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,6 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
 import warpmax
+from benchmarks.attention.cells import Inputs
 
 Call = Callable[[], Tensor]
 Contender = Callable[[Inputs], Call | None]

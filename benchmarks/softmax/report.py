@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tables import Record, table
+from benchmarks.results import Record, table
 
 DIRECTIONS = ("forward", "backward")
 COLOURS = {"warpmax": "#d62728", "Apex": "#2ca02c", "torch.compile": "#1f77b4", "eager": "#7f7f7f"}
@@ -15,19 +15,6 @@ def _shares(record: Record | None, name: str = "warpmax") -> str:
     return " / ".join(f"{shares[way]:.0f}" if way in shares else "fails" for way in DIRECTIONS)
 
 
-def shortfalls(record: Record) -> list[str]:
-    """Where a grid cell is under its target, or more than 3% behind a peer."""
-    found = []
-    for way in DIRECTIONS:
-        ours = record["share"]["warpmax"][way]
-        best = max(shares.get(way, 0) for shares in record["share"].values())
-        if ours < record["target"]:
-            found.append(f"{way} {ours:.1f} under {record['target']}")
-        if ours < 0.97 * best:
-            found.append(f"{way} behind a peer")
-    return found
-
-
 def gpu_tables(results: Record) -> str:
     grid = results["grid"]
     peers = [name for name in COLOURS if any(name in record["share"] for record in grid)]
@@ -38,7 +25,6 @@ def gpu_tables(results: Record) -> str:
             *(_shares(record, name) for name in peers),
             _shares(fp16),
             _shares(fp32),
-            ", ".join(shortfalls(record)),
         ]
         for record, fp16, fp32 in zip(grid, results["float16"], results["float32"], strict=True)
     ]
@@ -46,15 +32,13 @@ def gpu_tables(results: Record) -> str:
     for record in results["between"]:
         by_length.setdefault(record["shape"][3], {})[record["mode"]] = record
     modes = ("scaled", "masked", "causal")
-    calls = results["tiny call"]
+    rate, calls = results["copy rate"], results["tiny call"]
     return "\n".join(
         [
-            f"{results['machine']}. Copy rate {results['copy rate'] / 1e9:,.0f} GB/s.",
-            "Percent of the memory limit, forward / backward; bf16 unless named.\n",
-            table(
-                ["Mode", "Shape", *peers, "warpmax fp16", "warpmax fp32", "Short of target"], rows
-            ),
-            "warpmax at lengths between the grid's:\n",
+            f"Measured on {results['machine']}, which copied {rate / 1e9:,.0f} GB/s.",
+            "A cell gives the percent of the memory limit, forward / backward.\n",
+            table(["Mode", "Shape", *peers, "warpmax fp16", "warpmax fp32"], rows),
+            "The lengths between the grid's are mostly just past what a kernel shape holds.\n",
             table(
                 ["Keys", *modes],
                 (
@@ -62,7 +46,7 @@ def gpu_tables(results: Record) -> str:
                     for keys, cells in by_length.items()
                 ),
             ),
-            "One no-grad eager call on a tiny input:\n",
+            "A tiny input shows what one eager call costs the host, without autograd.\n",
             table(
                 ["Call", "Microseconds"], ([name, f"{s * 1e6:.1f}"] for name, s in calls.items())
             ),
@@ -82,7 +66,7 @@ def cpu_table(results: Record) -> str:
         ]
 
     header = ["Mode", "Type", "Shape", "warpmax, ms", "Times as fast as eager"]
-    return f"{results['machine']}. Forward / backward.\n\n" + table(
+    return f"Measured on {results['machine']}, forward / backward.\n\n" + table(
         header, map(row, results["cpu"])
     )
 

@@ -6,11 +6,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from softmax_cells import SCALE, Inputs
 from torch import Tensor
 from torch._functorch import config as functorch_config
 
 import warpmax
+from benchmarks.softmax.cells import SCALE, Cell, Inputs
 
 Function = Callable[[Tensor], Tensor]
 
@@ -56,6 +56,12 @@ def compiled(inputs: Inputs) -> Function:
         return _composed(x, hide, inputs.bias, inputs.dropout_p)
 
     return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def warm_compile_cache(cell: Cell) -> None:
+    """Fills torch.compile's cache on disk, which several processes do faster than one."""
+    inputs = cell.inputs("cuda")
+    torch.autograd.grad(compiled(inputs)(inputs.x), inputs.x, inputs.grad)
 
 
 def apex_module(name: str) -> ModuleType | None:

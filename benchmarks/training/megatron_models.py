@@ -14,11 +14,11 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
-from optimizer_steps import adamw_step
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import HashStore
 
 import warpmax.megatron
+from benchmarks.training.optimizer_steps import adamw_step
 
 
 @contextlib.contextmanager

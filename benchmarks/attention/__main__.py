@@ -1,19 +1,17 @@
-"""Checks, then times, attention beside its peers, and writes a table, JSON and a chart."""
+"""Checks, then times, attention beside its peers."""
 
-import argparse
-import json
 import time
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
-import attention_cells as cells
-import attention_report as report
-import timing
 import torch
-from attention_cells import Cell, Inputs
-from attention_checks import check_gradients, check_output
-from attention_contenders import (
+
+import warpmax
+from benchmarks import timing
+from benchmarks.attention import cells, report
+from benchmarks.attention.cells import Cell, Inputs
+from benchmarks.attention.checks import check_gradients, check_output
+from benchmarks.attention.contenders import (
     CPU_CONTENDERS,
     DETERMINISTIC,
     GPU_CONTENDERS,
@@ -22,9 +20,7 @@ from attention_contenders import (
     Contender,
     kernel_choice,
 )
-from tables import Record
-
-import warpmax
+from benchmarks.results import Record, argument_parser, save
 
 # A GPU at its power limit lowers its clock, and the next contender would start with that.
 REST_SECONDS = 0.1
@@ -63,15 +59,32 @@ def measure(cell: Cell, contenders: Mapping[str, Contender], device: str, backwa
     return {"cell": cell.label(), **work, "seconds": seconds}
 
 
-def tiny_calls() -> dict[str, float]:
-    q = torch.randn(1, 32, 4, 64, device="cuda", dtype=torch.bfloat16)
-    t = q.transpose(1, 2)
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    calls: dict[str, timing.Work] = {
-        "PyTorch's `scaled_dot_product_attention`": lambda: sdpa(t, t, t, is_causal=True),
-        "`warpmax.attention`": lambda: warpmax.attention(q, q, q, causal=True),
+def tiny_calls(backward: bool) -> Record:
+    """Seconds of wall time by kind of call, for warpmax and for PyTorch. They take turns, as the
+    host's speed drifts."""
+
+    def compare(needs_grad: bool, dropout_p: float) -> list[float]:
+        q = torch.randn(1, 32, 4, 64, device="cuda", dtype=torch.bfloat16)
+        t = q.transpose(1, 2).detach().requires_grad_(needs_grad)
+        q.requires_grad_(needs_grad)
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        ours: Call = partial(warpmax.attention, q, q, q, causal=True, dropout_p=dropout_p)
+        theirs: Call = partial(sdpa, t, t, t, is_causal=True, dropout_p=dropout_p)
+        if not backward:
+            return timing.wall_seconds_in_turn([ours, theirs], calls=500)
+        steps: list[timing.Work] = [
+            lambda: torch.autograd.grad(ours(), q, q),
+            lambda: torch.autograd.grad(theirs(), t, t),
+        ]
+        return timing.wall_seconds_in_turn(steps, calls=200)
+
+    if backward:
+        return {"Forward and backward": compare(True, 0), "With dropout": compare(True, 0.1)}
+    return {
+        "Without autograd": compare(False, 0),
+        "With autograd": compare(True, 0),
+        "With autograd and dropout": compare(True, 0.1),
     }
-    return {name: timing.wall_seconds(call, calls=2000) for name, call in calls.items()}
 
 
 def extra_bytes(length: int, backward: bool) -> int:
@@ -92,7 +105,7 @@ def run_on_gpu(peers: list[str], backward: bool) -> Record:
     contenders = {name: GPU_CONTENDERS[name] for name in (*ours, *peers)}
     return {
         "machine": f"{timing.machine('cuda')}, cuDNN {torch.backends.cudnn.version()}",
-        "tiny call": {} if backward else tiny_calls(),
+        "tiny call": tiny_calls(backward),
         "extra bytes": {length: extra_bytes(length, backward) for length in (16_384, 163_840)},
         "copy rate": timing.copy_rate(),
         "grids": {
@@ -104,30 +117,23 @@ def run_on_gpu(peers: list[str], backward: bool) -> Record:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argument_parser(__doc__)
     parser.add_argument("direction", choices=["forward", "backward"])
-    parser.add_argument("--device", choices=["cuda", "cpu"], default=default_device)
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     peers = [name for name in GPU_CONTENDERS if name not in OURS]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="on the GPU")
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    stem = arguments.out / f"attention_{arguments.direction}_{arguments.device}"
 
-    backward = arguments.direction == "backward"
-    if arguments.device == "cuda":
+    on_gpu, backward = arguments.device == "cuda", arguments.direction == "backward"
+    if on_gpu:
         results = run_on_gpu(arguments.peers, backward)
     else:
         records = [measure(cell, CPU_CONTENDERS, "cpu", backward) for cell in cells.cpu_cells()]
         results = {"machine": timing.machine("cpu"), "cpu": records}
     results["direction"] = arguments.direction
-    stem.with_suffix(".json").write_text(json.dumps(results) + "\n")
-    text = report.gpu_tables(results) if arguments.device == "cuda" else report.cpu_table(results)
-    stem.with_suffix(".md").write_text(text)
-    if arguments.device == "cuda":
-        report.draw_chart(results, stem.with_suffix(".png"))
-    print(f"\n{text}\nWritten to {stem}.*")
+    tables = report.gpu_tables(results) if on_gpu else report.cpu_table(results)
+    chart = report.draw_chart if on_gpu else None
+    save(arguments, f"attention_{arguments.direction}_{arguments.device}", results, tables, chart)
+    print(f"\n{tables}")
 
 
 if __name__ == "__main__":

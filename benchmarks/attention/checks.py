@@ -1,9 +1,9 @@
 """Holds the last rows of the first and the last head against float64."""
 
 import torch
-from attention_cells import Inputs
 from torch import Tensor
 
+from benchmarks.attention.cells import Inputs
 from warpmax import _reference
 
 CHECKED_QUERIES = 64

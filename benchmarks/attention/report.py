@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from statistics import geometric_mean
 
-from attention_contenders import GPU_CONTENDERS, OURS
-from tables import Record, table
+from benchmarks.attention.contenders import GPU_CONTENDERS, OURS
+from benchmarks.results import Record, table
 
 
 def _rates(record: Record, copy_rate: float | None = None) -> dict[str, float]:
@@ -47,17 +47,14 @@ def _grid_table(title: str, records: list[Record], copy_rate: float) -> str:
 
 def gpu_tables(results: Record) -> str:
     rate = results["copy rate"]
-    calls = [[name, f"{s * 1e6:.1f}"] for name, s in results["tiny call"].items()]
+    calls = [
+        [kind, *(f"{s * 1e6:.1f}" for s in both)] for kind, both in results["tiny call"].items()
+    ]
     return "\n".join(
         [
-            f"{results['machine']}. Copy rate {rate / 1e9:,.0f} GB/s.",
-            f"{results['direction'].capitalize()}; bf16 unless named.\n",
+            f"Measured on {results['machine']}, which copied {rate / 1e9:,.0f} GB/s.\n",
             *(_grid_table(title, records, rate) for title, records in results["grids"].items()),
-            *(
-                [table(["One no-grad eager call on a tiny input", "Microseconds"], calls)]
-                if calls
-                else []
-            ),
+            table(["An eager call on a tiny input, microseconds", "warpmax", "PyTorch"], calls),
             table(
                 ["Tokens; causal with a key mask, H 16, D 128", "Bytes beyond inputs and results"],
                 ([f"{int(n):,}", f"{size:,}"] for n, size in results["extra bytes"].items()),
@@ -67,7 +64,7 @@ def gpu_tables(results: Record) -> str:
 
 
 def cpu_table(results: Record) -> str:
-    title = f"{results['machine']}. {results['direction'].capitalize()}; bf16 unless named.\n\n"
+    title = f"Measured on {results['machine']}, {results['direction']}.\n\n"
     return title + table(
         ["Cell", "warpmax, ms", "Times as fast as PyTorch"],
         (

@@ -1,0 +1,1 @@
+"""Each benchmark checks its contenders, times them, and writes its tables into the manual."""

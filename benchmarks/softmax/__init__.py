@@ -1,0 +1,1 @@
+"""Softmax beside its peers."""
