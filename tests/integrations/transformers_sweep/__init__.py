@@ -1,0 +1,1 @@
+"""Every model type of transformers, built small, on warpmax against "eager"."""
