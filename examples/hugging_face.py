@@ -22,8 +22,8 @@ model = AutoModelForCausalLM.from_config(config, attn_implementation="warpmax").
 texts = [b"One line of code.", b"No padding.", b"No document sees another."]
 documents = [torch.tensor([list(text)], device=device) for text in texts]
 positions = torch.cat([torch.arange(len(text), device=device) for text in texts])[None]
-# Positions that start again mark the documents, if there is no cache.
-packed = model(torch.cat(documents, 1), position_ids=positions, use_cache=False).logits
+# Positions that start again mark the documents.
+packed = model(torch.cat(documents, 1), position_ids=positions).logits
 
 model.set_attn_implementation("eager")
 alone = torch.cat([model(document).logits for document in documents], 1)

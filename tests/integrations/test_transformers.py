@@ -1,6 +1,5 @@
 """Small random transformers models on warpmax, against "eager"."""
 
-import itertools
 import subprocess
 import sys
 
@@ -9,75 +8,11 @@ import torch
 import transformers
 from transformers import masking_utils
 from transformers_checks import assert_like_eager, assert_no_matrices, assert_same_results, results
+from transformers_models import LAYERS, TOKENS, batch, build, pair
 
-import warpmax
 from warpmax import _reference
 
-warpmax.transformers.register()
-
-LAYERS, TOKENS, WINDOW = 2, 21, 6
-SMALL = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,  # large enough that attention is far from uniform
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-GROUPED = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 64}
-SETTINGS = {
-    "llama": GROUPED,
-    "gemma2": {
-        **GROUPED,
-        "sliding_window": WINDOW,
-        "attn_logit_softcapping": 2.0,
-        "query_pre_attn_scalar": 24,
-    },
-    "gpt_oss": {
-        **GROUPED,
-        "sliding_window": WINDOW,
-        "num_local_experts": 2,
-        "num_experts_per_tok": 2,
-        "experts_implementation": "eager",
-    },
-    "llama4_text": {
-        **GROUPED,
-        "attention_chunk_size": WINDOW,
-        "moe_layers": [],
-        "intermediate_size_mlp": 64,
-    },
-    "modernbert": {"local_attention": WINDOW, "intermediate_size": 64},
-    "t5": {"d_kv": 16, "d_ff": 64, "num_decoder_layers": LAYERS, "decoder_start_token_id": 0},
-    "codegen": {"rotary_dim": 8},
-    "xglm": {"ffn_dim": 64},
-    "doge": {"intermediate_size": 64},
-}
-AUTO_CLASSES = {
-    "modernbert": transformers.AutoModelForMaskedLM,
-    "t5": transformers.AutoModelForSeq2SeqLM,
-}
 decoders = pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
-
-
-def build(kind, attention, device="cpu", **settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **SETTINGS.get(kind, {}), **settings)
-    auto_class = AUTO_CLASSES.get(kind, transformers.AutoModelForCausalLM)
-    return auto_class.from_config(config, attn_implementation=attention).to(device).eval()
-
-
-def pair(kind, device="cpu"):
-    return build(kind, "warpmax", device), build(kind, "eager", device)
-
-
-def batch(device="cpu", padding=None, tokens=TOKENS):
-    inputs = {"input_ids": torch.randint(2, 97, (2, tokens), device=device)}
-    if padding:
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        inputs["attention_mask"][1, slice(5) if padding == "left" else slice(-5, None)] = 0
-    return inputs
 
 
 def test_import_leaves_transformers_alone_and_register_names_what_is_missing():
@@ -157,33 +92,6 @@ def test_prefill_in_pieces(device, attention_calls, kind, cache_class):
     assert_no_matrices(attention_calls)
 
 
-@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens", "max_length too", "padded"])
-@decoders
-def test_packed_documents(device, attention_calls, kind, told_by):
-    ours, eager = pair(kind, device)
-    lengths = [9, 1, 11, 4, 17]  # two rows
-    inputs = batch(device)
-    documents = inputs["input_ids"].flatten().split(lengths)
-    positions = torch.cat([torch.arange(length, device=device) for length in lengths])
-    inputs |= {"position_ids": positions.view(2, -1), "use_cache": told_by != "position_ids"}
-    if told_by != "position_ids":
-        offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
-        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-    if told_by == "max_length too":
-        inputs |= {"max_length_q": 17, "max_length_k": 17}
-    if told_by == "padded":
-        inputs["attention_mask"] = batch(device, "right")["attention_mask"]
-        documents = [*documents[:-1], documents[-1][:-5]]
-
-    got = results(ours, inputs, inputs.get("attention_mask"))
-    assert len(attention_calls) == LAYERS
-    if told_by != "padded":
-        longest = 2 * TOKENS if told_by == "cu_seq_lens" else 17
-        assert all(call.packing.max_seqlen_q == longest for call in attention_calls)
-    padded = torch.nn.utils.rnn.pad_sequence(documents, batch_first=True)
-    assert_same_results(got, results(eager, {"input_ids": padded}, padded != 0))
-
-
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
 def test_position_bias(device, attention_calls, checkpointing):
     inputs = batch(device, "right") | {"decoder_input_ids": batch(device, tokens=8)["input_ids"]}
@@ -248,7 +156,7 @@ def test_a_mask_from_the_caller_says_all(device, attention_calls):
 
 
 @pytest.mark.parametrize("padding", [None, "right"])
-@pytest.mark.parametrize("kind", ["bloom", "codegen", "xglm", "mpt", "doge"])
+@pytest.mark.parametrize("kind", ["bloom", "xglm", "mpt", "doge"])
 def test_models_that_read_the_mask_stay_right(attention_calls, kind, padding):
     inputs = batch(padding=padding)
     with pytest.warns(UserWarning, match="reads its attention mask itself"):
@@ -290,6 +198,7 @@ def test_the_mask_moves_and_casts_as_a_tensor_does():
         (4, {}, {"causal": True, "align": "top_left"}),
         (1, {}, {}),
         (1, {"sliding_window": 3}, {"window": (2, 0)}),
+        (9, {"sliding_window": (3, -1), "is_causal": False}, {"window": (3, None)}),
         (9, {"sliding_window": 3, "is_causal": False}, {"window": (2, 2)}),
     ],
 )
@@ -301,6 +210,14 @@ def test_a_layer_without_a_mask(device, queries, keywords, meaning):
     torch.testing.assert_close(out, _reference.attention(q, k, v, **meaning)[0])
 
 
+def test_a_mask_that_hides_nothing_overrules_is_causal():
+    """As when a decoder's layers are made bidirectional by their mask alone."""
+    ours, eager = pair("bert")
+    for layer in ours.bert.encoder.layer:
+        layer.attention.self.is_causal = True
+    assert_like_eager(ours, eager, batch())
+
+
 def test_compiles_whole():
     ours, eager = pair("gemma2")
     inputs = batch(padding="left")
@@ -308,25 +225,14 @@ def test_compiles_whole():
     assert_like_eager(ours, eager, inputs, inputs["attention_mask"])
 
 
-def test_a_layer_compiled_alone_keeps_documents_apart():
-    model = build("gpt_oss", "warpmax")
-    inputs = batch() | {"position_ids": torch.arange(TOKENS)[None] % 8, "use_cache": False}
-    want = results(model, inputs)
-    model.model.layers[0].self_attn.compile(fullgraph=True, backend="eager")
-    assert_same_results(results(model, inputs), want)
-
-
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        ({"head_mask": torch.ones(4)}, ValueError, "no head mask"),
-        ({"indices": torch.zeros(2, TOKENS, 4)}, ValueError, "no sparse attention"),
-        ({"cache": object()}, ValueError, "no paged cache"),
         ({"cu_seq_lens_q": torch.tensor([0, 42])}, TypeError, "two tensors, or neither"),
         ({"attention_mask": torch.ones(2, 1, TOKENS, TOKENS).long()}, TypeError, "True = keep"),
     ],
 )
-def test_what_is_not_served_raises(keywords, error, message):
+def test_malformed_arguments_raise(keywords, error, message):
     with pytest.raises(error, match=message):
         build("llama", "warpmax")(**batch(), **keywords)
 

@@ -1,5 +1,6 @@
 """The mask function: turns transformers' description of a mask into a `Mask`, once per forward."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from transformers.utils.import_utils import is_tracing
 
 from .._arguments import Align, Window
 from .._sdpa import hidden_by
-from ._mask import Documents, Mask
+from ._causal_flag import flag_counts_in_model
+from ._mask import Mask
+from ._packing import documents_of
 
 MaskFunction = Callable[..., Any]
 
@@ -19,12 +22,15 @@ _ALL_OF = masking_utils.and_masks().__code__
 _RECENT = masking_utils.sliding_window_overlay(1).__code__
 _NEARBY = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _SAME_DOCUMENT = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
+_remap = getattr(masking_utils, "remap_positions_for_packed_sequence", None)  # not in 5.17
+_BY_POSITION = _remap and _remap(None, None).__code__
 
 
 class _Rule(NamedTuple):
     left: int | None = None
     right: int | None = None
     document_ids: Tensor | None = None
+    positions: Tensor | None = None  # the bounds count in these, and not in tokens
 
 
 def make_mask(
@@ -40,6 +46,7 @@ def make_mask(
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
+    config: Any = None,
     **_: Any,
 ) -> Mask | None:
     """Query `i` is token `q_offset + i`, and key `j` is token `kv_offset + j`."""
@@ -50,19 +57,26 @@ def make_mask(
     rule = _recognised(mask_function)
     if rule and rule.right == 0 and q_length == 1 and not allow_is_causal_skip:
         rule = None  # decoding that may be compiled: one row is small, and alike in every step
+    if rule and rule.positions is not None and rule.document_ids is None:
+        rule = None  # only within a document do positions count as tokens do
     band = rule and _band(rule, q_offset, kv_offset, q_length, kv_length)
+    causal = rule.right == 0 if rule else allow_is_causal_skip
+    if causal:
+        could_hold_documents = batch_size == 1 or attention_mask is None
+    else:
+        could_hold_documents = batch_size == 1 and q_length == kv_length
+    may_be_packed = could_hold_documents and _is_fresh(shape, q_offset, kv_offset, attention_mask)
     if rule and band:
         if rule.document_ids is None:
             hide = _padding(attention_mask, kv_offset, kv_length)
-            if allow_is_bidirectional_skip and hide is None and band[0] == (None, None):
-                return None
+            may_skip = allow_is_bidirectional_skip and hide is None and band[0] == (None, None)
+            if may_skip and not flag_counts_in_model(type(config)):
+                return None  # as for "eager", and some models count on it
             mask = Mask(shape, dtype, device, *band, hide)
-            mask.may_be_packed = (
-                attention_mask is None and rule.right == 0 and q_length == kv_length
-            )
+            mask.may_be_packed = may_be_packed
             return mask
         if attention_mask is None and q_length == kv_length and not is_tracing(rule.document_ids):
-            return Mask(shape, dtype, device, *band, documents=_documents(rule.document_ids))
+            return Mask(shape, dtype, device, *band, documents=documents_of(rule.document_ids))
 
     keep = masking_utils.sdpa_mask(
         batch_size=batch_size,
@@ -76,28 +90,22 @@ def make_mask(
         use_vmap=use_vmap,
         device=device,
     )
-    return Mask(shape, dtype, device, hide=hidden_by(keep))
+    mask = Mask(shape, dtype, device, hide=hidden_by(keep))
+    mask.may_be_packed = may_be_packed
+    return mask
 
 
-def packed_by(positions: Tensor, mask: Mask) -> Mask:
-    """`mask`, with a new document wherever `positions` is 0.
-
-    gpt-oss and others show their positions to each layer, and not to the mask function.
-    """
-    if mask.packed is not None:
-        return mask.packed
-    batch, _, tokens, _ = mask.shape
-    if positions.shape not in ((1, tokens), (batch, tokens)):
-        return mask
-    ids = (positions == 0).cumsum(1).expand(batch, -1)
-    packed = Mask(mask.shape, mask.dtype, mask.device, mask.window)
-    if is_tracing(ids):
-        packed.hide = ids[:, None, :, None] != ids[:, None, None, :]
-        return packed
-    if not torch.equal(ids[:, 0], ids[:, -1]):
-        packed.documents = _documents(ids)
-    mask.packed = packed
-    return packed
+def _is_fresh(
+    shape: tuple[int, int, int, int], q_offset: int | Tensor, kv_offset: int, keep: Tensor | None
+) -> bool | Tensor:
+    """Whether there are several queries, with no padding among them and no cached token before."""
+    _, _, queries, keys = shape
+    if queries == 1 or keys < queries or kv_offset != 0:
+        return False
+    if not isinstance(q_offset, Tensor) and q_offset != 0:
+        return False
+    is_first = q_offset == 0 if isinstance(q_offset, Tensor) else True
+    return is_first if keep is None else keep[:, :queries].all() & is_first
 
 
 def _recognised(function: Any) -> _Rule | None:
@@ -109,6 +117,12 @@ def _recognised(function: Any) -> _Rule | None:
     if torch.compiler.is_compiling():
         return None  # it cannot look into a closure
     code = getattr(function, "__code__", None)
+    if code is not None and code is _BY_POSITION:
+        names = inspect.getclosurevars(function).nonlocals
+        rule = _recognised(names["mask_function"])
+        if rule is None or rule.document_ids is not None or rule.positions is not None:
+            return None
+        return rule._replace(positions=names["position_ids"])
     if code not in (_ALL_OF, _RECENT, _NEARBY, _SAME_DOCUMENT):
         return None
     captured = function.__closure__[0].cell_contents
@@ -160,11 +174,3 @@ def _padding(keep: Tensor | None, kv_offset: int, keys: int) -> Tensor | None:
     if not is_tracing(keep) and keep.all():
         return None  # worth one wait for the device: every layer takes the plainest kernel
     return keep.logical_not()[:, None, None, :]
-
-
-def _documents(ids: Tensor) -> Documents:
-    starts = torch.ones_like(ids, dtype=torch.bool)
-    starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
-    offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
-    longest = int(offsets.diff().max())
-    return Documents(offsets, offsets, longest, longest)

@@ -77,7 +77,8 @@ class Mask:
         self.align = align
         self.hide = hide
         self.documents = documents
-        self.may_be_packed = False
+        # Whether `position_ids` may mark documents; a tensor where only the device knows.
+        self.may_be_packed: bool | Tensor = False
         self.packed: Mask | None = None  # kept by `packed_by`, for the next layer
         self._matrix: Tensor | None = None
 
@@ -95,6 +96,8 @@ class Mask:
         moved.device, moved.packed = target.device, None
         moved.hide = None if self.hide is None else self.hide.to(target.device)
         moved.documents = None if self.documents is None else self.documents.to(target.device)
+        if isinstance(self.may_be_packed, Tensor):
+            moved.may_be_packed = self.may_be_packed.to(target.device)
         return moved
 
     def current(self) -> "Mask | Tensor":
