@@ -1,9 +1,13 @@
-"""The fields that the general rules of `configs.py` get wrong, by model type."""
+"""What the sweep has to know of single model types."""
 
 _SIX_LAYERS = {"layer_types": ["linear_attention", "full_attention"] * 3}
 _SIX_DENSE = {"mlp_layer_types": ["dense"] * 6}
 _CODEC = {"upsample_groups": 64}
 
+# Given no `attention_mask`, these decoders make no mask in 5.17, so "eager" sees later tokens.
+FORGET_THEIR_MASK = ("Moshi", "KyutaiSpeechToText")
+
+# The fields that the general rules of `configs.py` get wrong.
 FIELDS = {
     "autoformer": {"prediction_length": 4},
     "blt": {"encoder_hash_byte_group_vocab": 320},

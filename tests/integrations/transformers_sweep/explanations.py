@@ -7,13 +7,14 @@ import torch
 import transformers
 
 from .cases import TOLERANCE, difference
+from .exceptions import FORGET_THEIR_MASK
 from .models import attention_layers
 
 ROUNDING = 1e-4
 
 
 def eager_with_sdpa_masks():
-    """A bool mask hides, and a row that sees no key gets zeros, as on "sdpa" and on warpmax.
+    """A bool mask hides, a row that sees no key gets zeros, and a decoder is causal, as on "sdpa".
 
     "eager" adds True as 1, and gives such a row the mean of all values, later tokens' too.
     """
@@ -21,6 +22,9 @@ def eager_with_sdpa_masks():
     def get_interface(registry, name, eager_attention):
         def attention(layer, query, key, value, attention_mask, *others, **keywords):
             mask = attention_mask
+            if mask is None and type(layer).__name__.startswith(FORGET_THEIR_MASK):
+                mask = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
+                mask = mask.tril() if query.shape[2] > 1 else mask
             if mask is not None and mask.dtype == torch.bool:
                 mask = torch.where(mask, 0, torch.finfo(query.dtype).min)
             out, maps = eager_attention(layer, query, key, value, mask, *others, **keywords)

@@ -17,7 +17,7 @@ from .models import attention_layers, build_on_eager, build_on_warpmax, model_cl
 
 MEANINGS = {
     "right": "gives eager's results, and a planted wrong mask shows",
-    "as sdpa": "differs only by a bool mask or a row that sees no key, where eager is at fault",
+    "as sdpa": "differs from eager only where eager misreads or lacks a mask, and follows sdpa",
     "refused": "raises an error that says what warpmax does not serve",
     "by name": "picks its attention class by name, and transformers raises KeyError",
     "unreached": "gives eager's results, and never calls warpmax",
