@@ -227,16 +227,14 @@ class SoftmaxKernels : public ::testing::Test {
     EXPECT_TRUE(close(got.grad_sink, want.grad_sink, working, cancellation));
   }
 
-  // Runs rows that fill the shape with edges, and its fewest vectors without; for blocks also a
-  // cluster of them.
+  // Runs rows that fill the shape exactly, and for blocks also a cluster of them.
   void check_shape(Pass pass, Variant variant, Shape shape) {
     const auto run_threads = [&](int64_t threads) {
-      const bool from_x = pass == Pass::kBackwardFromX;
-      check({variant, threads * shape.vectors * kWidth + kWidth - 1, from_x});
-      check({variant, threads * fewest_vectors(variant, shape) * kWidth, from_x});
+      const int64_t edges = has(variant, Variant::kRagged) ? kWidth - 1 : 0;
+      check({variant, threads * shape.vectors * kWidth + edges, pass == Pass::kBackwardFromX});
     };
     run_threads(shape.lanes != 0 ? shape.lanes : 3 * kWarpSize);
-    if (shape.lanes == 0) run_threads(kWarpSize);
+    run_threads(most_lanes(shape.lanes));
     if (shape.lanes == 0) run_threads(kBlockShapeThreads + 2 * kWarpSize);
     EXPECT_TRUE(reached_.contains(name_of(pass, variant, shape)));
   }
@@ -256,10 +254,8 @@ TYPED_TEST(SoftmaxKernels, EveryResidentKernel) {
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFromY, Pass::kBackwardFromX}) {
     for (int number = 0; number <= static_cast<int>(Variant::kGeneral); ++number) {
       const auto variant = static_cast<Variant>(number);
-      if (!is_compiled(variant, pass, sizeof(X), sizeof(typename TestFixture::Y))) continue;
-      const Tuning tuned = tuning(pass, variant, this->kWidth);
-      for (int entry = 0; entry < Tuning::kEntries; ++entry) {
-        const Shape shape = tuned.entry(entry);
+      if (!is_compiled(variant, std::is_same_v<X, typename TestFixture::Y>)) continue;
+      for (const Shape shape : tuning(pass, variant, this->kWidth)) {
         if (shape.vectors != 0) this->check_shape(pass, variant, shape);
       }
     }
@@ -282,7 +278,7 @@ TYPED_TEST(SoftmaxKernels, StreamsAcrossAClusterAndTakesVectorsInTheBiasGradient
 }
 
 TYPED_TEST(SoftmaxKernels, LetsHiddenWarpsAndBlocksLeave) {
-  for (const Variant variant : {Variant::kPlain, Variant::kGeneral}) {
+  for (const Variant variant : {Variant::kRagged, Variant::kGeneral}) {
     for (const int64_t keys : {4001, 30001}) {
       for (const bool from_x : {false, true}) this->check({variant, keys, from_x, {}, 700});
     }

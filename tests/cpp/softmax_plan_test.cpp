@@ -34,7 +34,9 @@ void expect_sound(const Plan& plan, int64_t vectors, int max_cluster) {
 
 TEST(Plan, HoldsOrStreamsEveryRowWithinTheDevicesLimits) {
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFromY, Pass::kBackwardFromX}) {
-    for (const Variant variant : {Variant::kPlain, Variant::kHide, Variant::kGeneral}) {
+    for (const Variant variant :
+         {Variant::kPlain, Variant::kRagged | Variant::kHide, Variant::kGeneral}) {
+      if (pass == Pass::kBackwardFromY && variant == (Variant::kRagged | Variant::kHide)) continue;
       for (const DType type : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
         for (const int max_cluster : {1, 8, 16}) {
           for (int64_t keys = 1; keys < int64_t{1} << 33; keys += keys / 50 + 1) {
@@ -53,6 +55,7 @@ TEST(Plan, GrowsFromLanesToBlocksToClustersToStreaming) {
   };
   EXPECT_GT(plan(64).shape.lanes, 0);
   EXPECT_LT(plan(64).shape.lanes, kWarpSize);
+  EXPECT_EQ(plan(512).row_lanes, 16);
   EXPECT_EQ(plan(1024).row_lanes, kWarpSize);
   EXPECT_EQ(plan(4096).row_lanes, 0);
   EXPECT_EQ(plan(4096).cluster_blocks, 1);
@@ -64,19 +67,19 @@ TEST(Plan, GrowsFromLanesToBlocksToClustersToStreaming) {
 
 Variant variant_of(const Params& params) {
   const Variant variant = choose_variant(make_kernel_args(params, Pass::kForward), Pass::kForward);
-  EXPECT_TRUE(is_compiled(variant, Pass::kForward, size_of(params.x_type), size_of(params.y_type)));
+  EXPECT_TRUE(is_compiled(variant, params.x_type == params.y_type));
   return variant;
 }
 
 TEST(Variant, IsTheSimplestThatServes) {
   EXPECT_EQ(variant_of(scores(2, 3, 4, 64)), Variant::kPlain);
-  EXPECT_EQ(variant_of(scores(2, 3, 4, 65)), Variant::kPlain);
+  EXPECT_EQ(variant_of(scores(2, 3, 4, 65)), Variant::kRagged);
 
   Params params = scores(2, 3, 4, 64);
   params.hide = {memory, {{0, 0, 64, 1}}};
   EXPECT_EQ(variant_of(params), Variant::kHide);
   params.bias = {memory + 2, {{0, 0, 0, 2}}};
-  EXPECT_EQ(variant_of(params), Variant::kHideOrBias);
+  EXPECT_EQ(variant_of(params), Variant::kHide | Variant::kBias);
   params.hide.strides.along[kKey] = 0;
   EXPECT_EQ(variant_of(params), Variant::kGeneral);
 }

@@ -17,8 +17,8 @@ from random_cases import TUNED_SIZES
 
 import warpmax
 
-# In vectors: each shape of softmax/plan/plan.h, full and not; a block, and a cluster.
-ROW_VECTORS = [8, 12, 16, 32, 48, 128, 192, 288, 2048]
+# In vectors: each shape of softmax/plan/plan.h in one warp, then in a block, and a cluster.
+ROW_VECTORS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 288, 2048]
 LARGEST_CLUSTER_KEYS = 131_072  # longer rows are streamed
 BACKWARD_SIZES = (64, 128, 256)
 

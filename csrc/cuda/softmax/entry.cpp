@@ -34,7 +34,7 @@ cudaError_t run(const Params& whole, cudaStream_t stream, Limits limits) {
       if ((status = max_cluster_blocks(stream, most)) != cudaSuccess) return;
       plan = plan_within(most);
     }
-    args.follow(plan);
+    args.row_lanes = plan.row_lanes;
     status = with_types(
         params, [&]<class X, class Y>() { return launch_rows<X, Y, kPass>(args, plan, stream); });
   });

@@ -26,10 +26,10 @@ RowKernel streaming_kernel() {
 // Searches the variant's shapes from kEntry on.
 template <class X, class Y, Pass kPass, Variant kVariant, int kEntry = 0>
 RowKernel resident_kernel(Shape shape) {
-  if constexpr (kEntry == Tuning::kEntries) {
+  if constexpr (kEntry == std::tuple_size_v<Tuning>) {
     return nullptr;
   } else {
-    constexpr Shape kShape = tuning(kPass, kVariant, vector_width(sizeof(Y))).entry(kEntry);
+    constexpr Shape kShape = tuning(kPass, kVariant, vector_width(sizeof(Y)))[kEntry];
     if constexpr (kShape.vectors != 0) {
       using Traits = KernelTraits<X, Y, kPass, kVariant, kShape.lanes, kShape.vectors, false,
                                   kShape.registers>;
@@ -50,7 +50,7 @@ RowKernel find_kernel(const Plan& plan) {
   if constexpr (std::is_same_v<X, double> || kVariant > Variant::kGeneral) {
     return streaming_kernel<X, Y, kPass>();
   } else {
-    if constexpr (is_compiled(kVariant, kPass, sizeof(X), sizeof(Y))) {
+    if constexpr (is_compiled(kVariant, std::is_same_v<X, Y>)) {
       if (plan.variant == kVariant && !plan.shape.streams) {
         return resident_kernel<X, Y, kPass, kVariant>(plan.shape);
       }

@@ -50,7 +50,7 @@ WARPMAX_DEVICE void write_grad_x(Fragment<Traits, GradientTerms>& fragment, cons
 template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void backward_kernel(
     const __grid_constant__ KernelArgs args) {
-  typename Traits::Group group(args.warp_per_row);
+  typename Traits::Group group(args.row_lanes);
   const Row<Traits> row(args, args.order.row(group.slot()));
   if (leave_if_hidden(row, group)) return;
 
@@ -64,7 +64,7 @@ template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void streaming_backward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
-  typename Traits::Group group(/*warp_per_row=*/false);
+  typename Traits::Group group(/*row_lanes=*/0);
   const Row<Traits> row(args, args.order.row(group.slot()));
 
   double own_dot = 0;

@@ -70,7 +70,7 @@ WARPMAX_DEVICE void write_nan_row(const KernelArgs& args, const typename Traits:
   const Share<Traits> share(row, group);
   using OneKey = Span<1, false, typename Traits::Index>;
   WARPMAX_NO_UNROLL
-  for (int number = 0; number < share.keys(row); ++number) {
+  for (int number = 0; number < share.kKeys; ++number) {
     OnePart<Traits, Scores, OneKey> one(row, row.template span_at<OneKey>(share.key(row, number)));
     one.part.compute(row, one.span);
     store(row.result, one.span, {is_hidden(one.part.value[0]) ? 0.0F : NAN});
@@ -81,7 +81,7 @@ template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void forward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
-  typename Traits::Group group(args.warp_per_row);
+  typename Traits::Group group(args.row_lanes);
   const Row<Traits> row(args, args.order.row(group.slot()));
   if (leave_if_hidden(row, group)) return;
 
@@ -101,7 +101,7 @@ template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void streaming_forward_kernel(
     const __grid_constant__ KernelArgs args) {
   using Acc = typename Traits::Acc;
-  typename Traits::Group group(/*warp_per_row=*/false);
+  typename Traits::Group group(/*row_lanes=*/0);
   const Row<Traits> row(args, args.order.row(group.slot()));
 
   // Each thread keeps a running maximum, and a sum relative to it.

@@ -27,13 +27,7 @@ struct KernelArgs {
   RowOrder order;
   Accesses access;
   bool has_edges;
-  int vectors = 0;  // both from the plan
-  bool warp_per_row = false;
-
-  constexpr void follow(const Plan& plan) {
-    vectors = plan.vectors;
-    warp_per_row = plan.row_lanes == kWarpSize;
-  }
+  int row_lanes = 0;  // from the plan
 };
 
 inline Phases position_phases(const Params& params) {
@@ -56,16 +50,6 @@ inline KernelArgs make_kernel_args(const Params& params, Pass pass) {
           !whole_vectors};
 }
 
-// The variants that choose_variant() can return. A simpler one earns its build time only where it
-// leaves room for more warps and the kernel needs them: fp32 has twice the time for each score.
-constexpr bool is_compiled(Variant variant, Pass pass, int x_bytes, int y_bytes) {
-  if (variant == Variant::kGeneral) return true;
-  if (x_bytes != y_bytes || variant > Variant::kHideOrBias) return false;
-  if (pass == Pass::kBackwardFromY) return variant == Variant::kPlain;
-  if (variant == Variant::kHideOrBias) return true;
-  return pass == Pass::kForward && (x_bytes == 2 || variant == Variant::kPlain);
-}
-
 inline Variant choose_variant(const KernelArgs& args, Pass pass) {
   const Params& params = args.params;
   const Accesses& access = args.access;
@@ -73,7 +57,9 @@ inline Variant choose_variant(const KernelArgs& args, Pass pass) {
       access.y != Access::kAligned || access.grad_y != Access::kAligned) {
     return Variant::kGeneral;
   }
-  if (pass == Pass::kBackwardFromY) return Variant::kPlain;
+  const bool shifted = access.hide == Access::kShifted || access.bias == Access::kShifted;
+  const Variant alignment = args.has_edges || shifted ? Variant::kRagged : Variant::kPlain;
+  if (pass == Pass::kBackwardFromY) return alignment;
 
   const ActiveOptions active = params.active();
   if (params.scale.as<float>() <= 0 || active.transform || active.position_term ||
@@ -81,10 +67,8 @@ inline Variant choose_variant(const KernelArgs& args, Pass pass) {
       (active.bias && params.bias_type != params.x_type)) {
     return Variant::kGeneral;
   }
-  const Variant operands = (active.hide ? Variant::kHide : Variant::kPlain) |
-                           (active.bias ? Variant::kBias : Variant::kPlain);
-  const int bytes = size_of(params.x_type);
-  return is_compiled(operands, pass, bytes, bytes) ? operands : Variant::kHideOrBias;
+  return alignment | (active.hide ? Variant::kHide : Variant::kPlain) |
+         (active.bias ? Variant::kBias : Variant::kPlain);
 }
 
 }  // namespace warpmax::softmax

@@ -1,6 +1,8 @@
 // The launch plan: which kernel a call gets, and how many threads share a row. All tuning is here.
 #pragma once
 
+#include <array>
+
 #include "warpmax/softmax/plan/row_order.h"
 #include "warpmax/softmax/plan/row_split.h"
 
@@ -19,8 +21,8 @@ enum class Variant : uint8_t {
   kPlain = 0,
   kHide = 1,
   kBias = 2,
-  kHideOrBias = 3,  // neither, either or both, decided at run time
-  kGeneral = 7,     // anything, decided at run time
+  kRagged = 4,    // rows have edges, or `hide` or the bias is aligned otherwise than x
+  kGeneral = 15,  // anything, decided at run time
 };
 
 constexpr Variant operator|(Variant a, Variant b) {
@@ -28,6 +30,12 @@ constexpr Variant operator|(Variant a, Variant b) {
 }
 
 constexpr bool has(Variant variant, Variant feature) { return (variant | feature) == variant; }
+
+// Whether a number names a variant that these element types can take.
+constexpr bool is_compiled(Variant variant, bool one_type) {
+  return variant == Variant::kGeneral ||
+         (one_type && has(Variant::kHide | Variant::kBias | Variant::kRagged, variant));
+}
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxBlockThreads = 512;
@@ -40,56 +48,93 @@ constexpr int vector_width(int y_element_size) { return larger(4, 16 / y_element
 // The compile-time part of a plan.
 struct Shape {
   int lanes = 0;      // of a warp, per row; 0: whole warps
-  int vectors = 0;    // per thread, at most
+  int vectors = 0;    // per thread
   int registers = 0;  // per thread, at most, on sm_90
   bool streams = false;
 
   constexpr bool operator==(const Shape&) const = default;
 };
 
-// A tuned shape also works with a quarter of its vectors left out. So capacities step by half a
-// power of two, and at least two thirds of what a thread computes is in the row.
-WARPMAX_INLINE constexpr int least_vectors(int vectors) { return vectors - vectors / 4; }
+// The shapes that are compiled for a variant, by rising capacity. Unused entries have no vectors.
+// Capacities step by half a power of two, so that two thirds of a thread's vectors are in use.
+using Tuning = std::array<Shape, 9>;
+inline constexpr int kThreeVectorWarps = 5;  // entries
+inline constexpr int kFourVectorWarps = 6;
+inline constexpr int kEightVectorWarps = 8;
 
-// A row gets the first shape of a few lanes that holds it, then one warp, then more. Unused entries
-// have no vectors.
-struct Tuning {
-  Shape lanes[4];
-  Shape warps;
-  Shape long_rows;  // twice the vectors, so that fewer warps exchange their sums
-
-  static constexpr int kEntries = 6;
-  constexpr Shape entry(int index) const {
-    if (index < 4) return lanes[index];
-    return index == 4 ? warps : long_rows;
-  }
-};
+// A shape of 8 lanes serves rows of 16 too, and one of whole warps serves rows of one warp.
+WARPMAX_INLINE constexpr int most_lanes(int shape_lanes) {
+  return shape_lanes == 0 ? kWarpSize : shape_lanes == 8 ? 16 : shape_lanes;
+}
 
 // Threads of a block, at most, until its cluster is full.
 inline constexpr int kWarpShapeThreads = 64;
 inline constexpr int kBlockShapeThreads = 256;
 inline constexpr int kClusterShapeThreads = 128;
 
-// Registers for a thread of 2, 4 and 8 vectors; 0: no such shape. ptxas takes what it is given, so
-// these are the fewest that do not spill on sm_90. Fewer lanes have more edge keys each.
-constexpr Tuning with_registers(int two, int four, int eight = 0) {
-  return {
-      {{4, 2, two}, {4, 4, smaller(four + 16, 128)}, {8, 4, smaller(four + 8, 128)}, {16, 4, four}},
-      {0, 4, four},
-      {0, eight != 0 ? 8 : 0, eight}};
+// Registers for a thread of 2, 3, 4, 6 and 8 vectors; 0: no such shape. ptxas takes what it is
+// given, so these are the fewest that do not spill on sm_90.
+struct Registers {
+  int two, three, four, six = 0, eight = 0;
+  int more_for_edges = 0;  // where few lanes share a row, so each has more edge keys
+  int eight_lanes = 0;     // at least, where those share a row
+};
+
+constexpr Tuning shapes_with(Registers r) {
+  const int more = r.more_for_edges;
+  return {{{4, 2, r.two + more},
+           {4, 3, r.three + more},
+           {4, 4, r.four + more},
+           {8, 3, larger(r.three, r.eight_lanes)},
+           {8, 4, larger(r.four + more / 2, r.eight_lanes)},
+           {0, 3, r.three},
+           {0, 4, r.four},
+           {0, r.six != 0 ? 6 : 0, r.six},
+           {0, r.eight != 0 ? 8 : 0, r.eight}}};
+}
+
+constexpr Registers registers_of(Pass pass, Variant variant) {
+  const bool ragged = has(variant, Variant::kRagged);
+  const bool hide = has(variant, Variant::kHide);
+  const bool bias = has(variant, Variant::kBias);
+  if (pass == Pass::kBackwardFromY) return {48, 56, 64, 0, 0, ragged ? 16 : 0};
+  if (pass == Pass::kBackwardFromX) {
+    if (!ragged) return {64, 80, 96};
+    return hide && bias ? Registers{96, 128, 128} : Registers{80, 96, 112, 0, 0, 16};
+  }
+  if (hide && bias) return {64, 96, 96, 0, 0, 16};
+  if (bias)
+    return ragged ? Registers{56, 64, 72, 0, 0, 16, 72} : Registers{48, 56, 64, 0, 0, 0, 72};
+  if (!ragged) return {48, 56, 64, 80, 96};
+  return hide ? Registers{48, 64, 72, 96, 112, 16} : Registers{48, 56, 64, 80, 96, 16};
+}
+
+// Whether a kernel is faster than the next best by enough to be worth compiling. A row whose own
+// is missing takes the ragged variant, or the next shape. fp32 has twice the time for each score.
+constexpr bool earns_its_build_time(Pass pass, Variant variant, Shape shape, bool is_half) {
+  const bool hide = has(variant, Variant::kHide);
+  const bool bias = has(variant, Variant::kBias);
+  if (pass == Pass::kBackwardFromY && (hide || bias)) return false;
+  if (pass == Pass::kBackwardFromX && !hide && !bias) return false;
+  if (shape.vectors == 3 && ((hide && bias) || (!is_half && pass != Pass::kForward))) return false;
+  if (has(variant, Variant::kRagged)) return true;
+  if (hide) return !bias && pass == Pass::kForward;
+  if (bias) return is_half && shape.vectors != 3;
+  return shape.lanes != 0;  // in a whole warp, the edges are one key for each lane
 }
 
 constexpr Tuning tuning(Pass pass, Variant variant, int width) {
   if (variant == Variant::kGeneral) {
-    const int vectors = 16 / width;
     const int registers = pass == Pass::kForward && width == 8 ? 96 : 128;
-    return {{{8, vectors, registers}}, {0, vectors, registers}, {}};
+    Tuning tuned{{{8, 16 / width, registers}}};
+    tuned[kFourVectorWarps] = {0, 16 / width, registers};
+    return tuned;
   }
-  if (pass == Pass::kBackwardFromY) return with_registers(56, 64);
-  if (pass == Pass::kBackwardFromX) return with_registers(96, 128);
-  if (variant == Variant::kHideOrBias) return with_registers(80, 96);
-  if (variant == Variant::kBias) return with_registers(64, 80);
-  return variant == Variant::kHide ? with_registers(56, 72, 112) : with_registers(56, 64, 104);
+  Tuning tuned = shapes_with(registers_of(pass, variant));
+  for (Shape& shape : tuned) {
+    if (!earns_its_build_time(pass, variant, shape, width == 8)) shape = {};
+  }
+  return tuned;
 }
 
 inline constexpr Shape kStreamingShape{0, 2, 128, true};
@@ -97,14 +142,13 @@ inline constexpr Shape kStreamingShape{0, 2, 128, true};
 struct Plan {
   Variant variant;
   Shape shape;
-  int vectors;    // per thread, in use
   int row_lanes;  // 0: a row has whole blocks
   int block_threads = kWarpShapeThreads;
   int cluster_blocks = 1;
 
   // Vectors of a row that are in registers at once.
   constexpr int64_t capacity() const {
-    return int64_t{vectors} * (row_lanes != 0 ? row_lanes : block_threads * cluster_blocks);
+    return int64_t{shape.vectors} * (row_lanes != 0 ? row_lanes : block_threads * cluster_blocks);
   }
 
   constexpr int64_t blocks(int64_t row_slots) const {
@@ -113,39 +157,49 @@ struct Plan {
   }
 };
 
-// Gives `plan` the fewest blocks of up to `block_threads` that hold `vectors`; larger ones in a
-// full cluster.
-constexpr Plan with_blocks(Plan plan, int64_t vectors, int block_threads, int max_cluster_blocks) {
-  const int64_t warps = ceil_div(vectors, int64_t{plan.vectors} * kWarpSize);
+// The fewest blocks of up to `block_threads` that hold `vectors`; larger ones in a full cluster.
+constexpr Plan block_plan(Variant variant, Shape shape, int64_t vectors, int block_threads,
+                          int max_cluster_blocks) {
+  const int64_t warps = ceil_div(vectors, int64_t{shape.vectors} * kWarpSize);
   const int64_t blocks =
       smaller<int64_t>(ceil_div(warps * kWarpSize, block_threads), max_cluster_blocks);
   const int64_t threads = smaller<int64_t>(ceil_div(warps, blocks) * kWarpSize, kMaxBlockThreads);
-  plan.block_threads = static_cast<int>(threads);
-  plan.cluster_blocks = static_cast<int>(blocks);
-  return plan;
-}
-
-constexpr int fewest_vectors(Variant variant, Shape shape) {
-  return variant == Variant::kGeneral ? shape.vectors : least_vectors(shape.vectors);
+  return {variant, shape, 0, static_cast<int>(threads), static_cast<int>(blocks)};
 }
 
 constexpr Plan best_block_plan(Variant variant, const Tuning& tuned, int64_t vectors,
                                int max_cluster_blocks) {
-  const auto plan = [&](Shape shape, int in_use, int threads) {
-    return with_blocks({variant, shape, in_use, 0}, vectors, threads, max_cluster_blocks);
+  const auto plan = [&](Shape shape, int threads) {
+    return block_plan(variant, shape, vectors, threads, max_cluster_blocks);
   };
   // Idle threads keep registers from rows whose loads could be in flight.
   const auto tighter = [&](Plan first, Plan second) {
     return second.capacity() >= vectors && second.capacity() * 10 < first.capacity() * 9 ? second
                                                                                          : first;
   };
-  if (const Shape shape = tuned.long_rows;
-      shape.vectors != 0 && vectors > int64_t{tuned.warps.vectors} * kBlockShapeThreads) {
-    return tighter(plan(shape, shape.vectors, kClusterShapeThreads),
-                   plan(shape, shape.vectors, kClusterShapeThreads + kWarpSize));
+  const Shape three = tuned[kThreeVectorWarps];
+  const Shape four = tuned[kFourVectorWarps];
+  // With twice the vectors, fewer warps exchange their sums.
+  if (const Shape eight = tuned[kEightVectorWarps];
+      eight.vectors != 0 && vectors > int64_t{four.vectors} * kBlockShapeThreads) {
+    return tighter(plan(eight, kClusterShapeThreads),
+                   plan(eight, kClusterShapeThreads + kWarpSize));
   }
-  return tighter(plan(tuned.warps, tuned.warps.vectors, kBlockShapeThreads),
-                 plan(tuned.warps, fewest_vectors(variant, tuned.warps), kBlockShapeThreads));
+  const Plan first = plan(four, kBlockShapeThreads);
+  return three.vectors == 0 ? first : tighter(first, plan(three, kBlockShapeThreads));
+}
+
+// The first shape that holds a row in one warp, or else blocks, which may be too few.
+constexpr Plan resident_plan(Variant variant, const Tuning& tuned, int64_t vectors,
+                             int max_cluster_blocks) {
+  for (int lanes = 4; lanes <= kWarpSize; lanes *= 2) {
+    for (int entry = 0; entry < kEightVectorWarps; ++entry) {
+      const Plan plan{variant, tuned[entry], lanes};
+      const bool fits = lanes == plan.shape.lanes || lanes == most_lanes(plan.shape.lanes);
+      if (fits && plan.capacity() >= vectors) return plan;
+    }
+  }
+  return best_block_plan(variant, tuned, vectors, max_cluster_blocks);
 }
 
 // `max_cluster_blocks` is 1 on a GPU without clusters.
@@ -156,19 +210,20 @@ constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
 
   // fp64 is not tuned: it streams rows of every length.
   if (y_type != DType::kFloat64) {
-    const Tuning tuned = tuning(pass, variant, width);
-    for (int entry = 0; entry < Tuning::kEntries; ++entry) {
-      const Shape shape = tuned.entry(entry);
-      Plan plan{variant, shape, fewest_vectors(variant, shape),
-                shape.lanes != 0 ? shape.lanes : kWarpSize};
-      if (plan.capacity() < vectors && shape != tuned.long_rows) plan.vectors = shape.vectors;
-      if (plan.capacity() >= vectors) return plan;
+    // Going backward from x, the kernels for `hide` have the registers to do without it too.
+    if (pass == Pass::kBackwardFromX && !has(variant, Variant::kBias))
+      variant = variant | Variant::kHide;
+    const Variant ragged = variant | Variant::kRagged;
+    Plan plan = resident_plan(ragged, tuning(pass, ragged, width), vectors, max_cluster_blocks);
+    for (const Shape& own : tuning(pass, variant, width)) {
+      if (own.lanes != plan.shape.lanes || own.vectors != plan.shape.vectors) continue;
+      plan.variant = variant;
+      plan.shape = own;
     }
-    const Plan best = best_block_plan(variant, tuned, vectors, max_cluster_blocks);
-    if (best.capacity() >= vectors) return best;
+    if (plan.capacity() >= vectors) return plan;
   }
-  return with_blocks({Variant::kGeneral, kStreamingShape, kStreamingShape.vectors, 0}, vectors,
-                     kMaxBlockThreads, smaller(max_cluster_blocks, kPortableClusterBlocks));
+  return block_plan(Variant::kGeneral, kStreamingShape, vectors, kMaxBlockThreads,
+                    smaller(max_cluster_blocks, kPortableClusterBlocks));
 }
 
 }  // namespace warpmax::softmax

@@ -13,6 +13,7 @@ class Share {
   static constexpr int kWidth = Traits::kWidth;
   static constexpr int kLanes = Group::kLanes;
   static constexpr int kEdgeKeys = larger(1, RowSplit<kWidth, Index>::kEdgeSlots / kLanes);
+  static constexpr int kStretchKeys = Traits::kVectors * kLanes * kWidth;
   static_assert(kEdgeKeys <= kWidth, "a thread's edge keys lie in one vector");
 
  public:
@@ -21,17 +22,12 @@ class Share {
 
   // Keys that a group's shares cover together. A longer row is streamed in tiles of this size.
   static WARPMAX_DEVICE Index tile_keys(const Group& group) {
-    return group.size() * Traits::kVectors * kWidth;
+    return group.size() / kLanes * kStretchKeys;
   }
 
   // Whether the band, or the row's end, leaves this warp's stretch of the first tile empty.
   static WARPMAX_DEVICE bool stretch_is_hidden(const Row<Traits>& row, const Group& group) {
-    return !row.visible.overlaps(stretch_begin(row, group), vectors_in_use(row) * kLanes * kWidth);
-  }
-
-  // A kernel serves a few lengths of row. All threads skip the vectors that the plan leaves unused.
-  static WARPMAX_DEVICE int vectors_in_use(const Row<Traits>& row) {
-    return Traits::kLeastVectors == Traits::kVectors ? Traits::kVectors : row.vectors;
+    return !row.visible.overlaps(stretch_begin(row, group), kStretchKeys);
   }
 
   WARPMAX_DEVICE Share(const Row<Traits>& row, const Group& group, Index tile_offset = 0)
@@ -49,20 +45,18 @@ class Share {
   WARPMAX_DEVICE EdgeSpan edge() const { return edge_; }
 
   // The same keys one by one. Some lie outside the row.
-  WARPMAX_DEVICE int keys(const Row<Traits>& row) const {
-    return kEdgeKeys + vectors_in_use(row) * kWidth;
-  }
+  static constexpr int kKeys = Traits::kVectors * kWidth + (Traits::kRagged ? kEdgeKeys : 0);
 
   WARPMAX_DEVICE Index key(const Row<Traits>& row, int number) const {
-    if (number < kEdgeKeys) return edge_.base + number;
-    number -= kEdgeKeys;
+    if (Traits::kRagged && number >= Traits::kVectors * kWidth)
+      return edge_.base + number - Traits::kVectors * kWidth;
     const Index key = vector(number / kWidth).key() + number % kWidth;
     return key < row.split.end() ? key : row.keys;
   }
 
  private:
   static WARPMAX_DEVICE Index stretch_begin(const Row<Traits>& row, const Group& group) {
-    return row.split.begin() + group.rank() / kLanes * vectors_in_use(row) * (kLanes * kWidth);
+    return row.split.begin() + group.rank() / kLanes * kStretchKeys;
   }
 
   VectorSpan first_;
@@ -79,9 +73,7 @@ WARPMAX_DEVICE bool leave_if_hidden(const Row<Traits>& row, typename Traits::Gro
   const Share<Traits> share(row, group);
   const typename Traits::Acc zeros[Traits::kWidth] = {};
   WARPMAX_UNROLL
-  for (int v = 0; v < Traits::kVectors; ++v) {
-    if (v < share.vectors_in_use(row)) store(row.result, share.vector(v), zeros);
-  }
+  for (int v = 0; v < Traits::kVectors; ++v) store(row.result, share.vector(v), zeros);
   return true;
 }
 
@@ -90,32 +82,22 @@ template <class Traits, template <class, class> class Part>
 class Fragment {
  public:
   // Issues all loads.
-  WARPMAX_DEVICE Fragment(const Row<Traits>& row, const Share<Traits>& share)
-      : share_(share),
-        is_full_(share.vectors_in_use(row) == Traits::kVectors),
-        has_edges_(Traits::kGeneral || row.has_edges) {
+  WARPMAX_DEVICE Fragment(const Row<Traits>& row, const Share<Traits>& share) : share_(share) {
     for_each([&](auto& part, auto span) { part.load(row, span); });
     if constexpr (Traits::kVectors > 4) ptx::issue_loads_now();  // fewer stay in place unaided
   }
 
-  // Calls step(part, span) on every part in use, also on those outside the row or the band: they
-  // load nothing and compute on hidden values, which is cheaper than branching around them.
+  // Calls step(part, span) on every part, also on those outside the row or the band: they load
+  // nothing and compute on hidden values, which is cheaper than branching around them.
   template <class Step>
   WARPMAX_DEVICE void for_each(Step step) {
     WARPMAX_UNROLL
-    for (int v = 0; v < Traits::kLeastVectors; ++v) step(vectors_[v], share_.vector(v));
-    if (is_full_) {
-      WARPMAX_UNROLL
-      for (int v = Traits::kLeastVectors; v < Traits::kVectors; ++v)
-        step(vectors_[v], share_.vector(v));
-    }
-    if (has_edges_) step(edge_, share_.edge());
+    for (int v = 0; v < Traits::kVectors; ++v) step(vectors_[v], share_.vector(v));
+    if constexpr (Traits::kRagged) step(edge_, share_.edge());
   }
 
  private:
   Share<Traits> share_;
-  bool is_full_;
-  bool has_edges_;
   Part<Traits, typename Share<Traits>::VectorSpan> vectors_[Traits::kVectors];
   Part<Traits, typename Share<Traits>::EdgeSpan> edge_;
 };

@@ -1,6 +1,7 @@
 // The threads that share a row: some lanes of a warp, or the blocks of a cluster.
 #pragma once
 
+#include "warpmax/mma/warp.cuh"
 #include "warpmax/ptx/barrier.cuh"
 #include "warpmax/ptx/cluster.cuh"
 #include "warpmax/score/probability.h"
@@ -8,50 +9,59 @@
 
 namespace warpmax::softmax {
 
-// A butterfly leaves the result in every lane, where CUB's reductions would need a broadcast.
-template <int kLanes, class Acc, class Combine>
+// A butterfly among kLanes lanes that are kApart apart. It leaves the result in every lane, where
+// CUB's reductions would need a broadcast.
+template <int kLanes, int kApart, class Acc, class Combine>
 WARPMAX_DEVICE Acc butterfly(Acc value, Combine combine) {
   WARPMAX_UNROLL
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+    value = combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance * kApart));
   }
   return value;
 }
 
-template <int kLanes, class Acc>
+template <int kLanes, int kApart = 1, class Acc>
 WARPMAX_DEVICE Acc lane_max(Acc value) {
-  return butterfly<kLanes>(value, [](Acc a, Acc b) { return fmax(a, b); });
+  return butterfly<kLanes, kApart>(value, [](Acc a, Acc b) { return fmax(a, b); });
 }
 
-template <int kLanes, class Acc>
+template <int kLanes, int kApart = 1, class Acc>
 WARPMAX_DEVICE Acc lane_sum(Acc value) {
-  return butterfly<kLanes>(value, [](Acc a, Acc b) { return a + b; });
+  return butterfly<kLanes, kApart>(value, [](Acc a, Acc b) { return a + b; });
 }
 
 // What a group adds up: plain numbers, or sums of weights that each have their own maximum.
-template <int kLanes, class Acc>
+template <int kLanes, int kApart = 1, class Acc>
 WARPMAX_DEVICE WeightSum<Acc> lane_sum(WeightSum<Acc> weights) {
-  const Acc max = lane_max<kLanes>(weights.max);
-  return {max, lane_sum<kLanes>(weights.sum_relative_to(max))};
+  const Acc max = lane_max<kLanes, kApart>(weights.max);
+  return {max, lane_sum<kLanes, kApart>(weights.sum_relative_to(max))};
 }
 
-template <class Partial, int kLanesPerRow>
+// kRunLanes adjacent lanes, or two such runs. Both groups take the plan's `row_lanes`.
+template <class Partial, int kRunLanes>
 class WarpGroup {
  public:
-  static constexpr int kLanes = kLanesPerRow;
+  static constexpr int kLanes = kRunLanes;
   static_assert(kLanes > 0 && kWarpSize % kLanes == 0);
 
-  explicit WARPMAX_DEVICE WarpGroup(bool /*warp_per_row*/) {}
+  explicit WARPMAX_DEVICE WarpGroup(int row_lanes)
+      : has_two_runs_(most_lanes(kLanes) > kLanes && row_lanes > kLanes) {}
 
   WARPMAX_DEVICE uint32_t slot() const {
-    return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
+    constexpr uint32_t kRuns = kWarpShapeThreads / kLanes;
+    return blockIdx.x * (kRuns >> has_two_runs_) + (fresh_thread_index() / kLanes >> has_two_runs_);
   }
-  WARPMAX_DEVICE uint32_t rank() const { return threadIdx.x % kLanes; }
-  WARPMAX_DEVICE uint32_t size() const { return kLanes; }
+  WARPMAX_DEVICE uint32_t rank() const { return fresh_thread_index() & (size() - 1); }
+  WARPMAX_DEVICE uint32_t size() const { return kLanes << has_two_runs_; }
 
-  WARPMAX_DEVICE Partial total(Partial of_warp) { return of_warp; }
+  WARPMAX_DEVICE Partial total(Partial of_run) {
+    return has_two_runs_ ? lane_sum<2, kLanes>(of_run) : of_run;
+  }
   WARPMAX_DEVICE bool may_abstain() const { return false; }
   WARPMAX_DEVICE void abstain() {}
+
+ private:
+  bool has_two_runs_;
 };
 
 // One warp, one block, or a cluster of them. Each warp calls either total() or abstain(), once.
@@ -69,7 +79,7 @@ class BlockGroup {
  public:
   static constexpr int kLanes = kWarpSize;
 
-  explicit WARPMAX_DEVICE BlockGroup(bool warp_per_row) : is_warp_(warp_per_row) {
+  explicit WARPMAX_DEVICE BlockGroup(int row_lanes) : is_warp_(row_lanes != 0) {
     if (ptx::cluster_blocks() == 1) return;
     if (threadIdx.x == 0) ptx::make_mailbox(&shared().mailbox);
     __syncwarp();
@@ -77,11 +87,12 @@ class BlockGroup {
   }
 
   WARPMAX_DEVICE uint32_t slot() const {
-    return is_warp_ ? blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes
+    return is_warp_ ? blockIdx.x * (kWarpShapeThreads / kLanes) + warp_index()
                     : ptx::cluster_index();
   }
   WARPMAX_DEVICE uint32_t rank() const {
-    return is_warp_ ? threadIdx.x % kLanes : ptx::cluster_rank() * blockDim.x + threadIdx.x;
+    const uint32_t thread = fresh_thread_index();
+    return is_warp_ ? thread % kLanes : ptx::cluster_rank() * blockDim.x + thread;
   }
   WARPMAX_DEVICE uint32_t size() const {
     return is_warp_ ? kLanes : ptx::cluster_blocks() * blockDim.x;

@@ -14,11 +14,10 @@ struct Row {
   using Result =
       std::conditional_t<Traits::kPass == Pass::kForward, typename Traits::Y, typename Traits::X>;
   using Input = Source<Access::kAligned, Traits::kGeneral ? Access::kShifted : Access::kAligned>;
-  using Option = Source<Access::kAligned, Traits::kGeneral ? Access::kStrided : Access::kShifted>;
+  using Option = std::conditional_t<Traits::kGeneral, Source<Access::kAligned, Access::kStrided>,
+                                    Source<Traits::kRagged ? Access::kShifted : Access::kAligned>>;
 
   const Params& params;
-  int vectors;  // of a thread, that are in use
-  bool has_edges;
   RowIndex<RowNumber> index;
   Index keys;  // 0 in an idle slot, whose threads still take part in reductions
   KeyRange<Index> visible;
@@ -31,15 +30,13 @@ struct Row {
 
   WARPMAX_DEVICE Row(const KernelArgs& args, RowIndex<RowNumber> index)
       : params(args.params),
-        vectors(args.vectors),
-        has_edges(args.has_edges),
         index(index),
         keys(index.query < static_cast<RowNumber>(params.size[kQuery])
                  ? static_cast<Index>(params.size[kKey])
                  : 0),
         visible(params.band.template visible<Index>(index.query, keys)),
         result(ptx::opaque(result_view().template row<Result>(index))),
-        split(phase(), keys),
+        split(Traits::kRagged ? phase() : 0, keys),
         x(source<Input>(params.x, args.access.x)),
         y(source<Input>(params.y, args.access.y)),
         grad_y(source<Input>(params.grad_y, args.access.grad_y)) {
@@ -60,7 +57,7 @@ struct Row {
     return Traits::kGeneral && params.active().transform;
   }
   WARPMAX_DEVICE bool has_bias() const {
-    return Traits::kBias && (!Traits::kHide || params.active().bias);
+    return Traits::kGeneral ? params.active().bias : Traits::kBias;
   }
   WARPMAX_DEVICE bool has_fp32_bias() const {
     return Traits::kGeneral && !std::is_same_v<typename Traits::X, float> &&
@@ -70,7 +67,7 @@ struct Row {
     return Traits::kGeneral && params.active().position_term;
   }
   WARPMAX_DEVICE bool has_hide() const {
-    return Traits::kHide && (!Traits::kBias || params.active().hide);
+    return Traits::kHide && (!Traits::kMayLackHide || params.active().hide);
   }
   WARPMAX_DEVICE bool has_sink() const { return !!params.sink; }
   WARPMAX_DEVICE bool has_dropout() const { return params.dropout.seed != nullptr; }

@@ -19,7 +19,6 @@ struct KernelTraits {
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr int kWidth = vector_width(sizeof(Y));
   static constexpr int kVectors = kVectorsOf;
-  static constexpr int kLeastVectors = kGeneral ? kVectors : least_vectors(kVectors);
 #if __CUDA_ARCH__ == 900
   static constexpr int kRegisters = kRegistersOf;
 #else  // not tuned, so with room not to spill
@@ -28,6 +27,8 @@ struct KernelTraits {
 
   static constexpr bool kHide = has(kVariant, Variant::kHide);
   static constexpr bool kBias = has(kVariant, Variant::kBias);
+  static constexpr bool kRagged = has(kVariant, Variant::kRagged);
+  static constexpr bool kMayLackHide = kGeneral || (kPass == Pass::kBackwardFromX && !kBias);
 
   static_assert(kGeneral || std::is_same_v<X, Y>);
   static_assert(kRegisters * kMaxBlockThreads <= 64 * 1024);
