@@ -8,12 +8,14 @@ TORCH ?= torch==2.11.0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 python := $(VENV)/bin/python
 cmake_dir := build/cmake
+newest := $(abspath build/newest-transformers)
 sources = $(shell find include csrc tests/cpp examples -name '*.c' -o -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 jobs = $$($(python) -m build_backend.jobs)
 sanitizer := compute-sanitizer --error-exitcode 1
 step = @printf '\n==> %s\n' '$(1)'
 
-.PHONY: demo test test-install benchmark sanitize sanitize-host reliability lint format
+.PHONY: demo test test-install test-transformers benchmark sanitize sanitize-host reliability
+.PHONY: sweep lint format newest-transformers
 .PHONY: pytorch build instrumented cpp-tests c-example compile-sm80 clean
 
 # Without a GPU it runs on the CPU, so it builds no CUDA kernels.
@@ -27,6 +29,22 @@ test: cpp-tests c-example needs-test
 	$(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1
 	$(call step,pytest)
 	$(python) -m pytest $(PYTEST_ARGS)
+
+test-transformers: build needs-test newest-transformers
+	$(call step,pytest on the newest transformers)
+	PYTHONPATH=$(newest) $(python) -m pytest tests/integrations/test_transformers*.py $(PYTEST_ARGS)
+
+sweep: build needs-test newest-transformers
+	$(call step,Every model type of the oldest transformers)
+	$(python) tests/integrations/sweep_transformers.py
+	$(call step,Every model type of the newest transformers)
+	PYTHONPATH=$(newest) $(python) tests/integrations/sweep_transformers.py
+
+# In a folder of its own, as the environment has the oldest.
+newest-transformers: $(python)
+	$(call step,Installing the newest transformers)
+	$(python) -m pip install --quiet --upgrade --target $(newest) \
+	  --requirement requirements/newest-transformers.txt
 
 # Real installs of the last commit into new environments; see docs/install.md.
 test-install: pytorch needs-test

@@ -76,9 +76,7 @@ def attention_calls(monkeypatch):
 
     def recording(op, arguments):
         if op is ATTENTION:
-            # The tests ask for an option, and for the packing, under these two names.
-            given = SimpleNamespace(**op.defaults | arguments)
-            calls.append(SimpleNamespace(options=given, packing=given, **vars(given)))
+            calls.append(SimpleNamespace(**op.defaults | arguments))
         return call(op, arguments)
 
     monkeypatch.setattr(Op, "__call__", recording)

@@ -6,11 +6,15 @@ from torch import Tensor
 from ._arguments import Align, Window
 
 
+def diagonal_keys(queries: int, keys: int, align: Align, device: torch.device) -> Tensor:
+    """`[Sq, 1]`: the key on each query's diagonal."""
+    first = 0 if align == "top_left" else keys - queries
+    return torch.arange(first, first + queries, device=device)[:, None]
+
+
 def key_offsets(queries: int, keys: int, align: Align, device: torch.device) -> Tensor:
     """`[Sq, Sk]`: how far each key lies to the right of its query's diagonal."""
-    first = 0 if align == "top_left" else keys - queries
-    diagonal = torch.arange(first, first + queries, device=device)
-    return torch.arange(keys, device=device) - diagonal[:, None]
+    return torch.arange(keys, device=device) - diagonal_keys(queries, keys, align, device)
 
 
 def outside(window: Window, diagonal: Tensor | int, keys: Tensor) -> Tensor:

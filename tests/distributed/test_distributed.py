@@ -375,14 +375,16 @@ def test_example(pair, name):
 def check_pytorchs_context_parallelism_is_refused(mesh):
     from torch.distributed.tensor.experimental import context_parallel
 
+    from warpmax.transformers._forward import attention_forward
+
     q = randn(1, 2, 8, 4)
     want = warpmax.scaled_dot_product_attention(q, q, q)
     part = q.clone()
-    with (
-        context_parallel(mesh, buffers=[part], buffer_seq_dims=[2]),
-        pytest.raises(NotImplementedError, match="context_parallel"),
-    ):
-        warpmax.scaled_dot_product_attention(part, part, part)
+    with context_parallel(mesh, buffers=[part], buffer_seq_dims=[2]):
+        with pytest.raises(NotImplementedError, match="context_parallel"):
+            warpmax.scaled_dot_product_attention(part, part, part)
+        with pytest.raises(NotImplementedError, match="context_parallel"):
+            attention_forward(torch.nn.Identity(), part, part, part, None)
     assert torch.equal(warpmax.scaled_dot_product_attention(q, q, q), want)
 
 

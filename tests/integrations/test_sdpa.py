@@ -76,7 +76,7 @@ def test_masks(device, leading, shape):
 def test_an_expanded_mask_stays_small(attention_calls):
     keep = torch.rand(2, 1, 1, 7) > 0.3
     assert_like_pytorch(*inputs("cpu"), keep.expand(2, 4, 5, 7))
-    assert attention_calls[0].options.hide.shape == keep.shape
+    assert attention_calls[0].hide.shape == keep.shape
 
 
 def test_a_mask_and_the_causal_rule_combine(device):

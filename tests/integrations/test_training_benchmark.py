@@ -29,7 +29,7 @@ def test_every_contender_trains(monkeypatch, tmp_path, attention_calls, name):
     assert f"| tiny {name} | {found['warpmax']['tokens per second']:,.0f} |" in text
     steps, layers = 9, 6 if name == "t5" else 2
     assert len(attention_calls) == steps * layers
-    assert all((call.options.dropout_p > 0) == (name != "llama") for call in attention_calls)
+    assert all((call.dropout_p > 0) == (name != "llama") for call in attention_calls)
     if name == "llama":  # the others draw different dropout
         assert found["warpmax"]["losses"] == pytest.approx(found["eager"]["losses"], rel=2**-8)
 

@@ -105,7 +105,7 @@ def test_position_bias(device, attention_calls, checkpointing):
         found.append((logits, {name: p.grad for name, p in model.named_parameters()}))
     assert_same_results(*found)
     assert len(attention_calls) == 3 * LAYERS * (2 if checkpointing else 1)
-    first, second = (call.options.bias for call in attention_calls[:2])
+    first, second = (call.bias for call in attention_calls[:2])
     assert first.stride()[2:] == (24, 1)
     assert first is second or checkpointing == "reentrant"
 

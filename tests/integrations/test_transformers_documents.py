@@ -33,7 +33,7 @@ def each_alone(eager, inputs):
 
 
 def assert_all_varlen(calls):
-    assert [call.packing.max_seqlen_q for call in calls] == [max(LENGTHS)] * LAYERS
+    assert [call.max_seqlen_q for call in calls] == [max(LENGTHS)] * LAYERS
 
 
 @pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens", "max_length too", "padded"])
@@ -58,7 +58,7 @@ def test_packed_documents(device, attention_calls, kind, told_by):
     assert len(attention_calls) == LAYERS
     if told_by != "padded":
         longest = 2 * TOKENS if told_by == "cu_seq_lens" else 17
-        assert all(call.packing.max_seqlen_q == longest for call in attention_calls)
+        assert all(call.max_seqlen_q == longest for call in attention_calls)
     padded = torch.nn.utils.rnn.pad_sequence(documents, batch_first=True)
     assert_same_results(got, results(eager, {"input_ids": padded}, padded != 0))
 

@@ -1,4 +1,4 @@
-"""What the caller's process may do around a call: small stacks, freed storage and its own context."""
+"""What a caller's process may bring to a call: a small stack, freed storage or its own context."""
 
 import ctypes
 import subprocess

@@ -1,4 +1,4 @@
-"""However a forward pass is kept or repeated, the backward pass uses the mask that made its result."""
+"""However a forward pass is kept or repeated, backward uses the mask that made its result."""
 
 import io
 

@@ -30,4 +30,4 @@ def assert_like_eager(ours, eager, inputs, unpadded=None):
 
 def assert_no_matrices(calls):
     """No call was given a mask with a row for each query."""
-    assert all(call.options.hide is None or call.options.hide.shape[2] == 1 for call in calls)
+    assert all(call.hide is None or call.hide.shape[2] == 1 for call in calls)

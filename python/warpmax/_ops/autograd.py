@@ -4,9 +4,9 @@ A rule has `results`, the names of those that have a gradient; `keep(arguments, 
 gives what the backward pass needs; and `gradients(kept, grads, wanted)`. First derivatives are the
 extension's, whose own node carries them in ordinary eager calls.
 
-`torch.library.register_autograd` would not do, since `torch.func` refuses the Function that it makes.
-A single-level Function is what `torch.func` applies at each of its levels, as it does for PyTorch's
-own ops.
+`torch.library.register_autograd` would not do, since `torch.func` refuses the Function that it
+makes. A single-level Function is what `torch.func` applies at each of its levels, as it does for
+PyTorch's own ops.
 """
 
 from collections.abc import Sequence

@@ -8,6 +8,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from .._arguments import Align, Window
 from .._attention import attention, attention_varlen
+from .._context_parallel import refuse_context_parallelism
 from .._sdpa import hidden_by
 from ._bias import kernel_bias
 from ._causal_flag import flag_counts_in_layer
@@ -42,6 +43,7 @@ def attention_forward(
     As for "eager", a mask says all that is hidden. Only without one do `is_causal` and
     `sliding_window` count.
     """
+    refuse_context_parallelism(query)
     uses = layer_uses(module)
     refuse_what_is_not_served(module, uses, others)
     if scaling is None and "scaling" in uses.attributes:

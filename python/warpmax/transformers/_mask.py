@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .._arguments import Align, Window
+from .._window import diagonal_keys, outside
 
 
 class Documents(NamedTuple):
@@ -27,7 +28,7 @@ class Documents(NamedTuple):
         """`[B, 1, Sq, Sk]`: what lies in another document, or outside `window` in its own."""
         query_documents, query_places = _located(self.offsets_q, (batch, 1, queries, 1))
         key_documents, key_places = _located(self.offsets_k, (batch, 1, 1, keys))
-        return (query_documents != key_documents) | _outside(window, query_places, key_places)
+        return (query_documents != key_documents) | outside(window, query_places, key_places)
 
 
 def _located(offsets: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -35,16 +36,6 @@ def _located(offsets: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     tokens = torch.arange(torch.Size(shape).numel(), device=offsets.device).view(shape)
     documents = torch.bucketize(tokens, offsets, right=True)
     return documents, tokens - offsets[documents.clamp_max(len(offsets) - 1)]
-
-
-def _outside(window: Window, diagonal: Tensor, keys: Tensor) -> Tensor:
-    left, right = window
-    hidden = keys.new_zeros((), dtype=torch.bool)
-    if left is not None:
-        hidden = hidden | (keys < diagonal - left)
-    if right is not None:
-        hidden = hidden | (keys > diagonal + right)
-    return hidden
 
 
 def _on_the_matrix(name: str) -> Callable[..., Any]:
@@ -122,9 +113,8 @@ class Mask:
         if self.documents is not None:
             hidden = self.documents.hidden(batch, queries, keys, self.window)
         else:
-            first = 0 if self.align == "top_left" else keys - queries
-            diagonal = torch.arange(first, first + queries, device=self.device)[:, None]
-            hidden = _outside(self.window, diagonal, torch.arange(keys, device=self.device))
+            diagonal = diagonal_keys(queries, keys, self.align, self.device)
+            hidden = outside(self.window, diagonal, torch.arange(keys, device=self.device))
         return hidden if self.hide is None else hidden | self.hide
 
     @classmethod
