@@ -1,5 +1,6 @@
 add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/backward_generic.cu
-                                attention/generic.cu softmax/clusters.cu softmax/entry.cpp)
+                                attention/generic.cu attention/shared_memory.cpp softmax/clusters.cu
+                                softmax/entry.cpp)
 set(targets warpmax_cuda)
 
 # In this form a file's own level overrides it.

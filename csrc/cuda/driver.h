@@ -26,15 +26,24 @@ inline cudaError_t ensure_context() {
   return status == cudaSuccess ? cudaSetDevice(device) : status;
 }
 
-// A number, never used twice in a process, for the context that a stream's kernels run in.
+// A number that no other context of the process ever has. Null stands for the current context.
+inline cudaError_t id_of(CUcontext context, unsigned long long& id) {
+  static const auto get_id = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
+  return get_id(context, &id) == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidResourceHandle;
+}
+
+inline cudaError_t current_context_id(unsigned long long& id) {
+  const cudaError_t status = ensure_context();
+  return status == cudaSuccess ? id_of(nullptr, id) : status;
+}
+
+// Of the context that a stream's kernels run in.
 inline cudaError_t context_id(cudaStream_t stream, unsigned long long& id) {
   static const auto context_of = driver_function<PFN_cuStreamGetCtx_v9020>("cuStreamGetCtx");
-  static const auto id_of = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
   if (const cudaError_t status = ensure_context(); status != cudaSuccess) return status;
   CUcontext context = nullptr;
-  const bool found =
-      context_of(stream, &context) == CUDA_SUCCESS && id_of(context, &id) == CUDA_SUCCESS;
-  return found ? cudaSuccess : cudaErrorInvalidResourceHandle;
+  if (context_of(stream, &context) != CUDA_SUCCESS) return cudaErrorInvalidResourceHandle;
+  return id_of(context, id);
 }
 
 }  // namespace warpmax

@@ -11,6 +11,7 @@ using torch::autograd::variable_list;
 // The tensors among `values` that `names` has, in that order. Bit i: it has the i-th name.
 std::pair<variable_list, int64_t> present(const Values& values, const Names& names) {
   std::pair<variable_list, int64_t> found;
+  found.first.reserve(names.size());
   for (size_t i = 0; i < names.size(); ++i) {
     if (!values.has(names[i])) continue;
     found.first.push_back(values.tensor(names[i]));
@@ -19,47 +20,68 @@ std::pair<variable_list, int64_t> present(const Values& values, const Names& nam
   return found;
 }
 
-Names selected(const Names& names, const c10::IValue& bits) {
+Names selected(const Names& names, int64_t bits) {
   Names chosen;
   for (size_t i = 0; i < names.size(); ++i) {
-    if ((bits.toInt() >> i & 1) != 0) chosen.push_back(names[i]);
+    if ((bits >> i & 1) != 0) chosen.push_back(names[i]);
   }
   return chosen;
 }
 
-// Tensors go where autograd's hooks and checks see them, and leave None behind their names.
-void save(AutogradContext* ctx, const Values& kept) {
-  variable_list tensors;
-  std::vector<c10::IValue> others;
-  std::string names;
-  for (const auto& [name, value] : kept) {
-    if (value.isTensor()) tensors.push_back(value.toTensor());
-    others.push_back(value.isTensor() ? c10::IValue() : value);
-    names.append(name.c_str()).push_back('\0');
-  }
-  others.emplace_back(std::move(names));
-  ctx->save_for_backward(std::move(tensors));
-  ctx->saved_data["kept"] = c10::ivalue::Tuple::create(std::move(others));
-}
-
-Values restore(AutogradContext* ctx) {
-  const variable_list tensors = ctx->get_saved_variables();
-  auto tensor = tensors.begin();
-  const auto& others = ctx->saved_data["kept"].toTupleRef().elements();
-  const char* names = others[others.size() - 1].toStringRef().data();
+// What a node remembers. Compiled autograd can carry only IValues, so it is stored as one tuple.
+struct Record {
+  const Op& op;
+  int64_t present_inputs;
+  int64_t present_outputs;
   Values kept;
-  for (size_t i = 0; i + 1 < others.size(); ++i) {
-    const std::string_view name = names;
-    kept.add(Name(name), others[i].isNone() ? c10::IValue(*tensor++) : others[i]);
-    names += name.size() + 1;
+
+  // Tensors go where autograd's hooks and checks see them, and leave None behind their names.
+  void save(AutogradContext* ctx) const {
+    variable_list tensors;
+    std::vector<c10::IValue> fields;
+    std::string names;
+    tensors.reserve(kept.size());
+    fields.reserve(kept.size() + 3);
+    names.reserve(16 * kept.size());
+    names.append(op.name()).push_back('\0');
+    fields.emplace_back(present_inputs);
+    fields.emplace_back(present_outputs);
+    for (const auto& [name, value] : kept) {
+      if (value.isTensor()) tensors.push_back(value.toTensor());
+      fields.push_back(value.isTensor() ? c10::IValue() : value);
+      names.append(name.c_str()).push_back('\0');
+    }
+    fields.emplace_back(std::move(names));
+    ctx->save_for_backward(std::move(tensors));
+    ctx->saved_data["record"] = c10::ivalue::Tuple::create(std::move(fields));
   }
-  return kept;
+
+  static Record restore(AutogradContext* ctx) {
+    const auto& fields = ctx->saved_data["record"].toTupleRef().elements();
+    const char* names = fields[fields.size() - 1].toStringRef().data();
+    const auto next_name = [&] {
+      const std::string_view name = names;
+      names += name.size() + 1;
+      return name;
+    };
+    Record record{Op::named(next_name()), fields[0].toInt(), fields[1].toInt(), {}};
+    const variable_list tensors = ctx->get_saved_variables();
+    auto tensor = tensors.begin();
+    for (size_t i = 2; i + 1 < fields.size(); ++i)
+      record.kept.add(Name(next_name()), fields[i].isNone() ? c10::IValue(*tensor++) : fields[i]);
+    return record;
+  }
+};
+
+const Derivative& derivative_of(const Op& op) {
+  return *op.derivative();  // NOLINT(bugprone-unchecked-optional-access): or there would be no node
 }
 
 struct Call {
   const Op& op;
   const Derivative& derivative;
   const Values& arguments;
+  const Names& unasked;
   int64_t present_inputs;
   Values results;
 };
@@ -71,20 +93,21 @@ struct Backward : torch::autograd::Function<Backward> {
   // It returns the results that have a gradient, and leaves all in `call`.
   static variable_list forward(AutogradContext* ctx, at::TensorList /*inputs*/, Call* call) {
     call->results = call->op.without_autograd(call->arguments);
-    save(ctx, call->derivative.keep(call->arguments, call->results));
-    auto [outputs, present_outputs] = present(call->results, call->derivative.results);
-    ctx->saved_data["op"] =
-        c10::ivalue::Tuple::create(call->op.name(), call->present_inputs, present_outputs);
+    Record record{call->op, call->present_inputs, 0,
+                  call->derivative.keep(call->arguments, call->results)};
+    for (const Name name : call->unasked) call->results.set(name, {});
+    variable_list outputs;
+    std::tie(outputs, record.present_outputs) = present(call->results, call->derivative.results);
+    record.save(ctx);
     ctx->set_materialize_grads(false);
     return outputs;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& output_grads) {
-    const auto& about = ctx->saved_data["op"].toTupleRef().elements();
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): or there would be no node
-    const Derivative& derivative = *Op::named(about[0].toStringRef()).derivative();
-    const Names inputs = selected(derivative.arguments, about[1]);
-    const Names outputs = selected(derivative.results, about[2]);
+    const Record record = Record::restore(ctx);
+    const Derivative& derivative = derivative_of(record.op);
+    const Names inputs = selected(derivative.arguments, record.present_inputs);
+    const Names outputs = selected(derivative.results, record.present_outputs);
     Values grads;
     for (size_t i = 0; i < outputs.size(); ++i) grads.set(outputs[i], output_grads[i]);
     Names wanted;
@@ -92,7 +115,7 @@ struct Backward : torch::autograd::Function<Backward> {
       if (ctx->needs_input_grad(i)) wanted.push_back(inputs[i]);
     }
 
-    const Values found = derivative.gradients(restore(ctx), grads, wanted);
+    const Values found = derivative.gradients(record.kept, grads, wanted);
     variable_list input_grads;
     for (const Name name : inputs) input_grads.push_back(found.tensor(name));
     input_grads.emplace_back();  // of `call`
@@ -100,9 +123,10 @@ struct Backward : torch::autograd::Function<Backward> {
   }
 };
 
-Values call_and_record(const Op& op, const Derivative& derivative, const Values& arguments) {
+Values call_and_record(const Op& op, const Values& arguments, const Names& unasked) {
+  const Derivative& derivative = derivative_of(op);
   const auto [inputs, present_inputs] = present(arguments, derivative.arguments);
-  Call call{op, derivative, arguments, present_inputs, {}};
+  Call call{op, derivative, arguments, unasked, present_inputs, {}};
   const variable_list outputs = Backward::apply(at::TensorList(inputs), &call);
   auto output = outputs.begin();
   for (const Name name : derivative.results) {

@@ -6,6 +6,8 @@
 
 namespace warpmax::ops {
 
-Values call_and_record(const Op& op, const Derivative& derivative, const Values& arguments);
+// The results named `unasked` are only saved for the backward pass, which costs less than
+// returning them.
+Values call_and_record(const Op& op, const Values& arguments, const Names& unasked);
 
 }  // namespace warpmax::ops

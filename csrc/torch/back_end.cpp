@@ -1,11 +1,31 @@
 #include "back_end.h"
 
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#ifdef WARPMAX_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+#endif
+
 namespace warpmax::ops {
 
 DType dtype_of(at::ScalarType type) {
   if (type == at::kHalf) return DType::kFloat16;
   if (type == at::kBFloat16) return DType::kBFloat16;
   return type == at::kFloat ? DType::kFloat32 : DType::kFloat64;
+}
+
+Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type) {
+#ifdef WARPMAX_WITH_CUDA
+  // Past the dispatcher, which small calls would notice. Deterministic mode fills new tensors.
+  if (like.is_cuda() && !at::globalContext().deterministicAlgorithms()) {
+    const c10::cuda::CUDAGuard guard(like.device());
+    return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(shape),
+                                     c10::cuda::CUDACachingAllocator::get(),
+                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), type, {});
+  }
+#endif
+  return at::empty_symint(shape, like.options().dtype(type));
 }
 
 void check_back_end([[maybe_unused]] at::Device device) {

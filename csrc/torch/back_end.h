@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 
 #include "warpmax/core/dtype.h"
 #ifdef WARPMAX_WITH_CUDA
@@ -16,9 +15,7 @@ using at::Tensor;
 
 DType dtype_of(at::ScalarType type);
 
-inline Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type) {
-  return at::empty_symint(shape, like.options().dtype(type));
-}
+Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type);
 
 // Results were just allocated or passed mutable_data_ptr(), so none is still copy-on-write.
 inline char* address_of(const Tensor& tensor) {

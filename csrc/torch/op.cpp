@@ -95,8 +95,13 @@ Values Op::operator()(Values arguments) const {
   const bool transformed = is_transformed();
   if (!transformed && !needs_gradient(arguments)) return without_autograd(arguments);
   if (!derivative_) return dispatch(arguments);
-  if (derivative_->flag != nullptr) arguments.set(Name(std::string_view(derivative_->flag)), true);
-  return transformed ? dispatch(arguments) : call_and_record(*this, *derivative_, arguments);
+  Names unasked;
+  if (derivative_->flag != nullptr) {
+    const Name flag{std::string_view(derivative_->flag)};
+    if (!arguments.flag(flag)) unasked = derivative_->flag_results;
+    arguments.set(flag, true);
+  }
+  return transformed ? dispatch(arguments) : call_and_record(*this, arguments, unasked);
 }
 
 Values Op::without_autograd(const Values& arguments) const {

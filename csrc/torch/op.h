@@ -23,6 +23,7 @@ struct Derivative {
   Names arguments;             // those that have a gradient
   Names results;               // likewise
   const char* flag = nullptr;  // an argument that must be set for the backward pass to be possible
+  Names flag_results;          // what that adds to the results
   Values (*keep)(const Values& arguments, const Values& results);
   // `grads` are named for their results, and what it returns for their arguments.
   Values (*gradients)(const Values& kept, const Values& grads, const Names& wanted);

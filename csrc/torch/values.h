@@ -67,6 +67,7 @@ class Values {
     add(name, std::move(value));
   }
 
+  size_t size() const { return entries_.size(); }
   auto begin() const { return entries_.begin(); }
   auto end() const { return entries_.end(); }
 

@@ -88,6 +88,8 @@ def attention_inputs(
         check_tensor(q, "q")
         check_operand(k, "k", q)
         check_operand(v, "v", q)
+    if not torch._C._is_any_autocast_enabled():  # quicker than asking for one device
+        return q, k, v, bias
     device = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return q, k, v, bias

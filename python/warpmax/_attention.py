@@ -167,8 +167,8 @@ def attend(
         q, k, v, bias
     )
     if options.get("scale") is None:
-        size = q.shape[-1] if q.dim() else 0
-        options["scale"] = size**-0.5 if size else 1.0  # the op refuses such a q
+        shape = q.shape
+        options["scale"] = shape[-1] ** -0.5 if shape and shape[-1] else 1.0  # such a q is refused
     if deterministic is not False:
         arguments["deterministic"] = _arguments.flag(deterministic, "deterministic")
     if return_lse is not False:

@@ -49,6 +49,9 @@ cudaError_t launch_bias_gradient(const BackwardLaunch& launch);
 cudaError_t summarise_mask(const Launch& launch);
 cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream);
 
+// `bytes` must be the same in every launch of a kernel.
+cudaError_t allow_shared_memory(const void* kernel, int bytes);
+
 #ifdef WARPMAX_WITH_SM90
 inline constexpr bool kHasSm90 = true;
 #else
@@ -92,10 +95,8 @@ struct Grid {
 template <class... Args>
 cudaError_t launch_kernel(void (*kernel)(Args...), Grid grid, int threads, int shared_bytes,
                           cudaStream_t stream, const Args&... args) {
-  if (shared_bytes > 48 * 1024) {
-    WARPMAX_TRY(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  }
+  if (shared_bytes > 48 * 1024)
+    WARPMAX_TRY(allow_shared_memory(reinterpret_cast<const void*>(kernel), shared_bytes));
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{grid.blocks, dim3(threads), static_cast<size_t>(shared_bytes),
                             stream,      attributes,    0};

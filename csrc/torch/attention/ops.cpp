@@ -158,6 +158,7 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
              Derivative{{"q", "k", "v", "bias", "sink"},
                         {"out", "lse", "probs"},
                         "wants_lse",
+                        {"lse", "lse_residual"},
                         keep_for_attention_backward,
                         attention_gradients});
   Op::define(library, "attention_backward",

@@ -247,7 +247,7 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
       library, "softmax", "Tensor x" + options + ", ScalarType? dtype" + later, {"y", "stats"},
       softmax_op,
       Derivative{
-          {"x", "bias", "sink"}, {"y"}, nullptr, keep_for_softmax_backward, softmax_gradients});
+          {"x", "bias", "sink"}, {"y"}, nullptr, {}, keep_for_softmax_backward, softmax_gradients});
   Op::define(library, "softmax_",
              "Tensor(a!) x, Tensor? hide, Tensor? bias, float scale, SymInt? left, SymInt? right, "
              "bool top_left",

@@ -44,6 +44,11 @@ OPTIONS = {
 }
 LAYOUTS = {name: option.layout for name, option in OPTIONS.items()}
 _NEVER_NONE = {"scale", "dropout_p", "causal", "align"}
+_BAND = {"causal": False, "window": None, "align": "bottom_right"}  # with the defaults
+# A value of just this type needs no check.
+_READY_TYPES = {name: Tensor for name, option in OPTIONS.items() if option.read is None} | {
+    name: float for name, option in OPTIONS.items() if option.read is _arguments.number
+}
 
 
 def read_options(first: Tensor, given: Arguments, arguments: Arguments) -> Arguments:
@@ -54,15 +59,16 @@ def read_options(first: Tensor, given: Arguments, arguments: Arguments) -> Argum
     for name, value in given.items():
         if value is None and name not in _NEVER_NONE:
             continue
-        option = OPTIONS.get(name)
-        if option is None:
-            _read_band(name, value, arguments)
-        elif option.read is None:
-            if type(value) is not Tensor:
-                _arguments.check_operand(value, name, first)
+        if name in _BAND:
+            if value is not _BAND[name]:
+                _read_band(name, value, arguments)
+        elif type(value) is _READY_TYPES.get(name):
             arguments[name] = value
+        elif (read := OPTIONS[name].read) is not None:
+            arguments[name] = read(value, name)
         else:
-            arguments[name] = option.read(value, name)
+            _arguments.check_operand(value, name, first)
+            arguments[name] = value
 
     if "alibi_slopes" in arguments and arguments["alibi_slopes"].requires_grad:
         raise ValueError(
@@ -98,7 +104,7 @@ def _seed(device: torch.device) -> Tensor:
     if not is_compiled or _functorch_active():
         return torch.randint(_SEEDS, (), device=device)
     # To save memory, the compiler may run an op again in the backward pass. It restores the
-    # generator for that only if the draw is checkpointed, and Inductor's own randint loses the mark.
+    # generator for that only if the draw is checkpointed, and Inductor's randint loses that mark.
     return checkpoint(_draw_past_inductor, device, use_reentrant=False)
 
 

@@ -25,12 +25,17 @@ template <int kRows, int kKeys, bool kMayHaveMask>
 class QuerySteps {
  public:
   WARPMAX_DEVICE QuerySteps(const BackwardArgs& args, const KeyWork& item)
-      : position_(item.query_tiles.end * args.heads_per_key_head.value()) {}
+      : position_(item.query_tiles.end * args.heads_per_key_head.value()) {
+    ahead_.cut = kMayHaveMask && args.hide;  // without a summary, in every step
+  }
 
   WARPMAX_DEVICE bool advance(const BackwardArgs& args, const KeyWork& item) {
     const int last = item.query_tiles.begin * args.heads_per_key_head.value();
-    if (kMayHaveMask && args.mask_summary) skip_hidden(args, item, last);
-    return --position_ >= last;
+    if (!kMayHaveMask || !args.mask_summary) return --position_ >= last;
+    const uint32_t shown_later = ahead_.shown & ~1U;
+    if (shown_later == 0) return read_summary(args, item, last);
+    go_to_first_shown(position_, shown_later, ahead_.cut);
+    return true;
   }
 
   WARPMAX_DEVICE QueryPlace place(const BackwardArgs& args, const KeyWork& item) const {
@@ -46,8 +51,7 @@ class QuerySteps {
     set_query_tile(args, at.head, at.tile, work);
     KeyTile tile{item.key, 0};
     if (!work.seen_by_all.contains(item.key, kKeys)) tile.flags |= KeyTile::kCutByBand;
-    if ((state(args, item, at, item.key / kKeys) & kHidesSome) != 0)
-      tile.flags |= KeyTile::kCutByMask;
+    if (kMayHaveMask && (ahead_.cut & 1) != 0) tile.flags |= KeyTile::kCutByMask;
     static_cast<QueryTile&>(step.work) = work;
     step.tile = tile;
     step.rows = args.rows_of(work);
@@ -74,26 +78,39 @@ class QuerySteps {
 
   static WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item, QueryPlace at,
                                        int key_tile) {
-    if (!kMayHaveMask || !args.hide) return kShowsSome;
-    if (!args.mask_summary) return kShowsSome | kHidesSome;
+    if (!kMayHaveMask || !args.mask_summary) return kShowsSome;
     return __ldg(args.mask_summary.row<uint8_t>(RowIndex<int>{item.work.batch, at.head, at.tile}) +
                  key_tile);
   }
 
-  WARPMAX_DEVICE void skip_hidden(const BackwardArgs& args, const KeyWork& item, int last) {
+  // Goes to the next step that the mask shows some of, if there is one. A lane reads each step.
+  WARPMAX_DEVICE bool read_summary(const BackwardArgs& args, const KeyWork& item, int last) {
     for (; position_ > last; position_ -= kLanes) {
       const int position = position_ - 1 - fresh_lane_index();
-      const bool shows =
-          position >= last &&
-          (state(args, item, place_at(args, item, position), item.key / kKeys) & kShowsSome) != 0;
-      if (const uint32_t shown = __ballot_sync(kAllLanes, shows); shown != 0) {
-        position_ -= __ffs(shown) - 1;
-        return;
-      }
+      const uint32_t found =
+          position < last ? 0 : state(args, item, place_at(args, item, position), item.key / kKeys);
+      const uint32_t shown = __ballot_sync(kAllLanes, (found & kShowsSome) != 0);
+      if (shown == 0) continue;
+      go_to_first_shown(position_ - 1, shown, __ballot_sync(kAllLanes, (found & kHidesSome) != 0));
+      return true;
     }
+    return false;
+  }
+
+  // Bit i of `shown` and `cut` is for the position `from` − i.
+  WARPMAX_DEVICE void go_to_first_shown(int from, uint32_t shown, uint32_t cut) {
+    const int skipped = __ffs(shown) - 1;
+    position_ = from - skipped;
+    ahead_ = {shown >> skipped, cut >> skipped};
   }
 
   int position_;  // tile * the group's size + which of its heads
+  // What the mask's summary says of this step, in bit 0, and of the next ones. Reading it in every
+  // step would hold Hopper's producer up, and that has one register for it.
+  struct {
+    uint32_t shown : 16;
+    uint32_t cut : 16;
+  } ahead_{};
 };
 
 }  // namespace warpmax::attention

@@ -168,16 +168,20 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     if (has_next) load_step(tiles.steps[parity ^ 1]);
 
     // dQ += dS·K
+    const DqOrder order(args, step, kTokens);
+    const TileRows own_rows{step.rows.first + first_token, step.rows.count - first_token};
     Sums dq = {};
     multiply_scores<false>(tiles.ds, first_token, tiles.k, own_column, dq);
-    const DqOrder order(args, step, kTokens);
+    const auto add_dq = [&](int rows) {
+      WARPMAX_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        with_dq_rows(args, {own_rows.first, rows}, Traits::kHeadSize, p * kWarpRows, own_column,
+                     [&](auto target) { target.add(dq[p]); });
+      }
+    };
     order.await(args, warp);
-    const TileRows rows = step.rows;
-    WARPMAX_UNROLL
-    for (int p = 0; p < kParts; ++p) {
-      with_dq_rows(args, rows, Traits::kHeadSize, first_token + p * kWarpRows, own_column,
-                   [&](auto target) { target.add(dq[p]); });
-    }
+    // The usual count as a constant, so that one branch serves both parts.
+    own_rows.count >= kParts* kWarpRows ? add_dq(kParts * kWarpRows) : add_dq(own_rows.count);
     order.pass(args, warp);
   }
   WARPMAX_UNROLL

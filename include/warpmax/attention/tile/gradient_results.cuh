@@ -128,7 +128,6 @@ WARPMAX_DEVICE auto with_dq_rows(const BackwardArgs& args, TileRows rows, int si
 // In deterministic mode, the warps that share a part of dQ add to it in the order of their keys.
 class DqOrder {
  public:
-  DqOrder() = default;
   WARPMAX_DEVICE DqOrder(const BackwardArgs& args, const QueryStep& step, uint32_t tile_keys)
       : slot_(args.orders_dq || args.first_stores_dq ? args.slot(step.work) : 0),
         after_(step.predecessor),
@@ -150,9 +149,9 @@ class DqOrder {
   }
 
  private:
-  uint32_t slot_ = 0;
-  int after_ = 0;
-  int own_ = 0;
+  uint32_t slot_;
+  int after_;
+  int own_;
 };
 
 // dK or dV of 16 keys, from `token` and `column` on. `keys` of them exist.

@@ -75,11 +75,12 @@ class OnlineSoftmax {
       offset[r] = can_fuse(max_[r], unit) ? -max_[r] * unit : 0;
     }
     // Summed apart from the other tiles, or each small weight would vanish beside a large one.
-    Acc of_tile[2];
+    // These are zeros. Given literal ones, ptxas starts the exponentials late.
+    Acc of_tile[2] = {offset[0] * 0, offset[1] * 0};
     WARPMAX_UNROLL
     for (int e = 0; e < scores.kSize; ++e) {
       scores[e] = exp2(fma(scores[e], unit, offset[row_of(e)]));
-      of_tile[row_of(e)] = column_of(e) == 0 ? scores[e] : of_tile[row_of(e)] + scores[e];
+      of_tile[row_of(e)] += scores[e];
     }
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) sum_[r] += of_tile[r];

@@ -20,12 +20,8 @@ class DqProduct {
       : args_(args), shared_(shared), warp_(warp) {}
 
   // Once this warp has written a step's dS.
-  WARPMAX_DEVICE void offer(uint32_t step) {
-    if constexpr (Shared::kHasPartner) {
-      const QueryStep& queries = shared_.queries(step);
-      shared_.partner.dq_targets[warp_] = {DqOrder(args_, queries, Traits::kKeys), queries.rows};
-      shared_.partner.wrote.arrive_in_partner(step);
-    }
+  WARPMAX_DEVICE void offer(uint32_t step) const {
+    if constexpr (Shared::kHasPartner) shared_.partner.wrote.arrive_in_partner(step);
   }
 
   // Before dS is overwritten, or the block ends.
@@ -66,13 +62,17 @@ class DqProduct {
     ptx::commit_products();
   }
 
-  // `step` is the last that was offered.
+  // Before this warp finishes the next step.
   WARPMAX_DEVICE void hand_over(uint32_t step, const Dq& dq, int lane) const {
     if constexpr (Shared::kDqWriters > 0) {
       stage_dq(shared_, step, first_row(), lane, dq);
     } else {
       const int part = Shared::part() * 4 + warp_;
-      const auto [order, rows] = shared_.partner.dq_targets[warp_];
+      // The step may be `finished`, but its description still stands: with two stages the producer
+      // reuses that only after this warp has finished the next step too.
+      static_assert(Shared::stages(false) <= kSlots - 2);
+      const DqOrder order(args_, shared_.queries(step), Traits::kKeys);
+      const TileRows rows = shared_.queries(step).rows;
       order.await(args_, part);
       with_dq_rows(args_, rows, Shared::kSize, first_row(), Shared::part() * Shared::kDqColumns,
                    [&](auto target) { target.add(dq); });

@@ -103,12 +103,6 @@ struct PartnerState {
   // the next dS only once the last is read.
   StepEvent wrote;
   StepEvent read;
-
-  // Each dS warp's, for a step whose QueryStep it has given up.
-  struct {
-    DqOrder order;
-    TileRows rows;
-  } dq_targets[4];
 };
 
 template <class Traits>
