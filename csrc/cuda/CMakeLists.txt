@@ -1,6 +1,5 @@
-add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/backward_generic.cu
-                                attention/generic.cu attention/shared_memory.cpp softmax/clusters.cu
-                                softmax/entry.cpp)
+add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/generic.cu
+                                attention/shared_memory.cpp softmax/clusters.cu softmax/entry.cpp)
 set(targets warpmax_cuda)
 
 # In this form a file's own level overrides it.
@@ -19,19 +18,15 @@ function(add_instance target template name tuned)
   set_source_files_properties("${file}" PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
-foreach(X IN ITEMS __half __nv_bfloat16 float)
-  set(Y ${X})
-  foreach(PASS IN ITEMS Forward Backward)
-    add_instance(warpmax_cuda softmax/instance.cu.in softmax_${PASS}_${X} ON)
-  endforeach()
+# Each file costs nvcc two seconds before its first kernel, so they are few.
+set(IS_HALF 1)
+foreach(X IN ITEMS __half __nv_bfloat16)
+  add_instance(warpmax_cuda softmax/instance.cu.in softmax_${X} ON)
 endforeach()
-
-# These have few kernels, so both directions share a file.
-set(PASS Both)
-foreach(types IN ITEMS "__half;float" "__nv_bfloat16;float" "double;double")
-  list(POP_FRONT types X Y)
+set(IS_HALF 0)
+foreach(X IN ITEMS float double)
   string(COMPARE NOTEQUAL "${X}" double tuned)
-  add_instance(warpmax_cuda softmax/instance.cu.in softmax_${X}_${Y} ${tuned})
+  add_instance(warpmax_cuda softmax/instance.cu.in softmax_${X} ${tuned})
 endforeach()
 
 # wgmma exists only in sm_90a, so those kernels are compiled for it alone.
@@ -48,12 +43,9 @@ endif()
 
 foreach(T IN ITEMS __half __nv_bfloat16)
   add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
-  add_instance(warpmax_cuda attention/backward_sm80.cu.in attention_backward_sm80_${T} ON)
   if(hopper)
+    add_instance(warpmax_sm90 attention/sm90.cu.in attention_sm90_${T} ON)
     add_instance(warpmax_sm90 attention/backward_sm90.cu.in attention_backward_sm90_${T} ON)
-    foreach(VARIANT IN ITEMS Plain General)
-      add_instance(warpmax_sm90 attention/sm90.cu.in attention_sm90_${VARIANT}_${T} ON)
-    endforeach()
   endif()
 endforeach()
 

@@ -1,4 +1,5 @@
 #include "attention/launchers.h"
+#include "warpmax/attention/generic/backward.cuh"
 #include "warpmax/attention/generic/forward.cuh"
 #include "warpmax/attention/generic/probs.cuh"
 
@@ -17,11 +18,38 @@ cudaError_t launch_probs(const Launch& launch) {
                        sizeof(generic::Products<T>), launch.stream, launch.args);
 }
 
+template <class T>
+cudaError_t launch_generic(const BackwardLaunch& launch) {
+  const BackwardArgs& args = launch.args;
+  const auto run = [&](auto kernel, dim3 grid) {
+    return launch_kernel(kernel, grid, generic::kThreads, sizeof(generic::BackwardTile<T>),
+                         launch.stream, args);
+  };
+  const auto columns = [](int features) { return ceil_div(features, kGenericValueColumns); };
+  WARPMAX_TRY(run(generic::dq_kernel<T>, dim3(args.order.items(), columns(args.head_size))));
+  return run(generic::dkv_kernel<T>,
+             dim3(launch.plan.blocks, columns(larger(args.head_size, args.value_size)), 2));
+}
+
+template <class T>
+cudaError_t launch_bias_gradient(const BackwardLaunch& launch) {
+  const int64_t blocks = generic::BiasTiles::of(launch.args, false).total();
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  return launch_kernel(generic::dbias_kernel<T>, blocks, generic::kThreads,
+                       sizeof(generic::BackwardTile<T>), launch.stream, launch.args);
+}
+
 template cudaError_t launch_generic<float>(const Launch&);
 template cudaError_t launch_generic<double>(const Launch&);
 template cudaError_t launch_probs<__half>(const Launch&);
 template cudaError_t launch_probs<__nv_bfloat16>(const Launch&);
 template cudaError_t launch_probs<float>(const Launch&);
 template cudaError_t launch_probs<double>(const Launch&);
+template cudaError_t launch_generic<float>(const BackwardLaunch&);
+template cudaError_t launch_generic<double>(const BackwardLaunch&);
+template cudaError_t launch_bias_gradient<__half>(const BackwardLaunch&);
+template cudaError_t launch_bias_gradient<__nv_bfloat16>(const BackwardLaunch&);
+template cudaError_t launch_bias_gradient<float>(const BackwardLaunch&);
+template cudaError_t launch_bias_gradient<double>(const BackwardLaunch&);
 
 }  // namespace warpmax::attention::cuda_backend

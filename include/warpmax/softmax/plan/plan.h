@@ -116,10 +116,11 @@ constexpr bool earns_its_build_time(Pass pass, Variant variant, Shape shape, boo
   const bool bias = has(variant, Variant::kBias);
   if (pass == Pass::kBackwardFromY && (hide || bias)) return false;
   if (pass == Pass::kBackwardFromX && !hide && !bias) return false;
-  if (shape.vectors == 3 && ((hide && bias) || (!is_half && pass != Pass::kForward))) return false;
+  if (shape.vectors == 3 && ((hide && bias) || !is_half)) return false;
   if (has(variant, Variant::kRagged)) return true;
+  if (!is_half) return false;
   if (hide) return !bias && pass == Pass::kForward;
-  if (bias) return is_half && shape.vectors != 3;
+  if (bias) return shape.vectors != 3;
   return shape.lanes != 0;  // in a whole warp, the edges are one key for each lane
 }
 

@@ -15,6 +15,10 @@ namespace warpmax::softmax {
 // One row of an input. Accesses from kBest to kWorst are compiled.
 template <Access kBest, Access kWorst = kBest>
 struct Source {
+  // Tested before uses(), so that nvcc drops the code of an access before inlining it.
+  static constexpr bool kMayShift = kBest <= Access::kShifted && Access::kShifted <= kWorst;
+  static constexpr bool kMayGather = kWorst == Access::kStrided;
+
   const char* row;
   int64_t key_stride;
   Access access;
@@ -25,7 +29,7 @@ struct Source {
 
   template <class T>
   WARPMAX_DEVICE int64_t stride() const {
-    return kWorst == Access::kStrided ? key_stride : sizeof(T);
+    return kMayGather ? key_stride : sizeof(T);
   }
 
   template <class T, class Span>
@@ -93,9 +97,9 @@ class Chunk<Widest, Span, kFill, true> {
     last_pair_ = detail::fill_word<T, kFill>(0);
     last_byte_ = 0;
     const char* address = source.template base<T>(span) + span.offset * source.template stride<T>();
-    if (source.uses(Access::kStrided)) {
+    if (Source::kMayGather && source.uses(Access::kStrided)) {
       if (span.shows()) gather<T>(address, source.key_stride);
-    } else if (source.uses(Access::kShifted)) {
+    } else if (Source::kMayShift && source.uses(Access::kShifted)) {
       const uint32_t extra = source.template misalignment<T>(span);
       const char* words =
           ptx::opaque(source.template base<T>(span) - extra) + span.offset * sizeof(T);
@@ -114,7 +118,7 @@ class Chunk<Widest, Span, kFill, true> {
   WARPMAX_DEVICE void unpack(const Source& source, const Span& span, Value (&values)[N]) const {
     uint32_t words[kWords<T>];
     for_each_key(words, [&](int w) { words[w] = word_[w]; });
-    if (sizeof(T) < 4 && source.uses(Access::kShifted)) {
+    if (sizeof(T) < 4 && Source::kMayShift && source.uses(Access::kShifted)) {
       const uint32_t bits = 8 * source.template misalignment<T>(span);
       for_each_key(words, [&](int w) {
         words[w] = __funnelshift_r(word_[w], w + 1 < kWords<T> ? word_[w + 1] : last_pair_, bits);
@@ -129,7 +133,8 @@ class Chunk<Widest, Span, kFill, true> {
   template <class Source>
   WARPMAX_DEVICE void keep_only(const Source& source, const Span& span, uint32_t keys) {
     if constexpr (sizeof(Widest) == 2) {
-      if (source.uses(Access::kShifted)) keys <<= source.template misalignment<Widest>(span) / 2;
+      if (Source::kMayShift && source.uses(Access::kShifted))
+        keys <<= source.template misalignment<Widest>(span) / 2;
       for_each_key(word_, [&](int w) {
         if ((keys >> (2 * w) & 1) == 0) word_[w] &= 0xFFFF0000;
         if ((keys >> (2 * w) & 2) == 0) word_[w] &= 0x0000FFFF;

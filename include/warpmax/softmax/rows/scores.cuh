@@ -5,6 +5,7 @@
 
 namespace warpmax::softmax {
 
+// Each option's test begins with a constant, so that nvcc drops its code before inlining it.
 template <class Traits, class Span>
 class Scores {
   using X = typename Traits::X;
@@ -18,9 +19,9 @@ class Scores {
   template <class Row>
   WARPMAX_DEVICE void load(const Row& row, const Span& span) {
     x_.load(row.x, span);
-    if (row.has_hide()) hide_.load(row.hide, span);
-    if (!row.has_bias()) return;
-    if (row.has_fp32_bias()) {
+    if (Traits::kHide && row.has_hide()) hide_.load(row.hide, span);
+    if (!Traits::kBias || !row.has_bias()) return;
+    if (Traits::kGeneral && row.has_fp32_bias()) {
       bias_.template load<float>(row.bias, span);
     } else {
       bias_.template load<X>(row.bias, span);
@@ -34,28 +35,28 @@ class Scores {
     for_each_key(value, [&](int k) {
       value[k] = apply_scale<!Traits::kGeneral>(value[k], params.scale.as<Acc>());
     });
-    if (row.has_transform()) {
+    if (Traits::kGeneral && row.has_transform()) {
       for_each_key(value, [&](int k) {
         const auto transformed = transform_score<Acc>(params, value[k]);
         value[k] = transformed.score;
         derivative[k] = transformed.derivative;
       });
     }
-    if (row.has_bias()) {
+    if (Traits::kBias && row.has_bias()) {
       Acc bias[N];
-      if (row.has_fp32_bias()) {
+      if (Traits::kGeneral && row.has_fp32_bias()) {
         bias_.template unpack<float>(row.bias, span, bias);
       } else {
         bias_.template unpack<X>(row.bias, span, bias);
       }
       add_bias(bias);
     }
-    if (row.has_position_term()) {
+    if (Traits::kGeneral && row.has_position_term()) {
       const auto offset = static_cast<Acc>(span.key() - params.band.diagonal - row.index.query);
       for_each_key(value,
                    [&](int k) { value[k] = row.position_term.added_to(value[k], offset + k); });
     }
-    if (row.has_hide()) {
+    if (Traits::kHide && row.has_hide()) {
       uint32_t hide[N];
       hide_.unpack(row.hide, span, hide);
       for_each_key(value, [&](int k) {
