@@ -118,7 +118,7 @@ constexpr bool earns_its_build_time(Pass pass, Variant variant, Shape shape, boo
   if (pass == Pass::kBackwardFromX && !hide && !bias) return false;
   if (shape.vectors == 3 && ((hide && bias) || !is_half)) return false;
   if (has(variant, Variant::kRagged)) return true;
-  if (!is_half) return false;
+  if (!is_half) return hide && shape.vectors == 8;
   if (hide) return !bias && pass == Pass::kForward;
   if (bias) return shape.vectors != 3;
   return shape.lanes != 0;  // in a whole warp, the edges are one key for each lane

@@ -25,8 +25,7 @@ class Consumer {
 
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
-    if (options == kStagedBias) return Traits::kValueSize <= 64 ? 128 : 64;
-    return kHasSpareRegisters ? 64 : 32;
+    return options == kStagedBias || kHasSpareRegisters ? 64 : 32;
   }
 
  public:
