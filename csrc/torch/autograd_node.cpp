@@ -28,6 +28,18 @@ Names selected(const Names& names, int64_t bits) {
   return chosen;
 }
 
+// Compiled autograd hashes what a node holds, which it cannot do with a list. Ours are shapes.
+c10::IValue hashable(const c10::IValue& value) {
+  return value.isList() ? c10::ivalue::Tuple::create(value.toListRef().vec()) : value;
+}
+
+c10::IValue as_given(const c10::IValue& value) {
+  if (!value.isTuple()) return value;
+  std::vector<c10::SymInt> shape;
+  for (const c10::IValue& size : value.toTupleRef().elements()) shape.push_back(size.toSymInt());
+  return shape;
+}
+
 // What a node remembers. Compiled autograd can carry only IValues, so it is stored as one tuple.
 struct Record {
   const Op& op;
@@ -48,7 +60,7 @@ struct Record {
     fields.emplace_back(present_outputs);
     for (const auto& [name, value] : kept) {
       if (value.isTensor()) tensors.push_back(value.toTensor());
-      fields.push_back(value.isTensor() ? c10::IValue() : value);
+      fields.push_back(value.isTensor() ? c10::IValue() : hashable(value));
       names.append(name.c_str()).push_back('\0');
     }
     fields.emplace_back(std::move(names));
@@ -68,7 +80,8 @@ struct Record {
     const variable_list tensors = ctx->get_saved_variables();
     auto tensor = tensors.begin();
     for (size_t i = 2; i + 1 < fields.size(); ++i)
-      record.kept.add(Name(next_name()), fields[i].isNone() ? c10::IValue(*tensor++) : fields[i]);
+      record.kept.add(Name(next_name()),
+                      fields[i].isNone() ? c10::IValue(*tensor++) : as_given(fields[i]));
     return record;
   }
 };
@@ -89,7 +102,8 @@ struct Call {
 }  // namespace
 
 // Its name is the grad_fn's.
-struct Backward : torch::autograd::Function<Backward> {
+template <class OpName>
+struct Backward : torch::autograd::Function<Backward<OpName>> {
   // It returns the results that have a gradient, and leaves all in `call`.
   static variable_list forward(AutogradContext* ctx, at::TensorList /*inputs*/, Call* call) {
     call->results = call->op.without_autograd(call->arguments);
@@ -123,16 +137,20 @@ struct Backward : torch::autograd::Function<Backward> {
   }
 };
 
+template <class OpName>
 Values call_and_record(const Op& op, const Values& arguments, const Names& unasked) {
   const Derivative& derivative = derivative_of(op);
   const auto [inputs, present_inputs] = present(arguments, derivative.arguments);
   Call call{op, derivative, arguments, unasked, present_inputs, {}};
-  const variable_list outputs = Backward::apply(at::TensorList(inputs), &call);
+  const variable_list outputs = Backward<OpName>::apply(at::TensorList(inputs), &call);
   auto output = outputs.begin();
   for (const Name name : derivative.results) {
     if (call.results.has(name)) call.results.set(name, *output++);
   }
   return std::move(call.results);
 }
+
+template Values call_and_record<Attention>(const Op&, const Values&, const Names&);
+template Values call_and_record<Softmax>(const Op&, const Values&, const Names&);
 
 }  // namespace warpmax::ops

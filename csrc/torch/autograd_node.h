@@ -6,8 +6,13 @@
 
 namespace warpmax::ops {
 
+// These name an op's nodes, in profiles and in errors.
+struct Attention;
+struct Softmax;
+
 // The results named `unasked` are only saved for the backward pass, which costs less than
 // returning them.
+template <class OpName>
 Values call_and_record(const Op& op, const Values& arguments, const Names& unasked);
 
 }  // namespace warpmax::ops

@@ -6,7 +6,6 @@
 
 #include <map>
 
-#include "autograd_node.h"
 #include "checks.h"
 
 namespace warpmax::ops {
@@ -101,7 +100,8 @@ Values Op::operator()(Values arguments) const {
     if (!arguments.flag(flag)) unasked = derivative_->flag_results;
     arguments.set(flag, true);
   }
-  return transformed ? dispatch(arguments) : call_and_record(*this, arguments, unasked);
+  return transformed ? dispatch(arguments)
+                     : derivative_->call_and_record(*this, arguments, unasked);
 }
 
 Values Op::without_autograd(const Values& arguments) const {

@@ -18,6 +18,8 @@ inline bool contains(const Names& names, Name name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
+class Op;
+
 // An op's first derivative. It is here, and not in Python, because every training step calls it.
 struct Derivative {
   Names arguments;             // those that have a gradient
@@ -27,6 +29,8 @@ struct Derivative {
   Values (*keep)(const Values& arguments, const Values& results);
   // `grads` are named for their results, and what it returns for their arguments.
   Values (*gradients)(const Values& kept, const Values& grads, const Names& wanted);
+  // One of autograd_node.h's.
+  Values (*call_and_record)(const Op& op, const Values& arguments, const Names& unasked);
 };
 
 // Under torch.func and forward mode, which need the autograd kernel that the Python package

@@ -39,17 +39,18 @@ def check_operand(value: Any, name: str, first: Tensor) -> None:
         )
 
 
-def _is_numpy_scalar(value: Any) -> bool:
-    """Dynamo shows one as an array with no dimensions."""
-    return type(value).__module__ == "numpy" and value.ndim == 0
+def _is_numpy_scalar(value: Any, kinds: str) -> bool:
+    """Dynamo shows one as an array with no dimensions, and does not tell its kind."""
+    if type(value).__module__ != "numpy" or value.ndim != 0:
+        return False
+    return torch.compiler.is_dynamo_compiling() or value.dtype.kind in kinds
 
 
 def flag(value: bool, name: str) -> bool:
     if value is True or value is False:
         return value
     is_traced = isinstance(value, Tensor) and torch.jit.is_tracing()
-    is_numpy = _is_numpy_scalar(value) and not isinstance(value, numbers.Number | str)
-    if not (isinstance(value, bool | torch.SymBool) or is_traced or is_numpy):
+    if not (isinstance(value, bool | torch.SymBool) or is_traced or _is_numpy_scalar(value, "b")):
         raise TypeError(f"{name} got {type(value).__name__}; it takes True or False")
     return True if value else False  # noqa: SIM210, since Dynamo keeps bool() symbolic
 
@@ -59,7 +60,11 @@ def integer(value: int, name: str) -> int:
         return int(value)  # there a size is a tensor
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} got {type(value).__name__}; it takes an int")
-    return value if isinstance(value, int | torch.SymInt) else int(value)
+    if isinstance(value, torch.SymInt) or torch.compiler.is_dynamo_compiling():
+        return value if isinstance(value, int | torch.SymInt) else int(value)
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} got {value}; it takes an int that fits in 64 bits")
+    return int(value)
 
 
 def number(value: float, name: str) -> float:
@@ -67,7 +72,7 @@ def number(value: float, name: str) -> float:
         return value
     if isinstance(value, Tensor) and torch.jit.is_tracing():
         return float(value)
-    is_number = isinstance(value, numbers.Real | torch.SymInt) or _is_numpy_scalar(value)
+    is_number = isinstance(value, numbers.Real | torch.SymInt) or _is_numpy_scalar(value, "fiu")
     if isinstance(value, bool) or not is_number:
         raise TypeError(f"{name} got {type(value).__name__}; it takes a Python number")
     return float(value)

@@ -230,7 +230,7 @@ class SoftmaxKernels : public ::testing::Test {
   // Runs rows that fill the shape exactly, and for blocks also a cluster of them.
   void check_shape(Pass pass, Variant variant, Shape shape) {
     const auto run_threads = [&](int64_t threads) {
-      const int64_t edges = has(variant, Variant::kRagged) ? kWidth - 1 : 0;
+      const int64_t edges = has(variant, Variant::kUnaligned) ? kWidth - 1 : 0;
       check({variant, threads * shape.vectors * kWidth + edges, pass == Pass::kBackwardFromX});
     };
     run_threads(shape.lanes != 0 ? shape.lanes : 3 * kWarpSize);
@@ -278,7 +278,7 @@ TYPED_TEST(SoftmaxKernels, StreamsAcrossAClusterAndTakesVectorsInTheBiasGradient
 }
 
 TYPED_TEST(SoftmaxKernels, LetsHiddenWarpsAndBlocksLeave) {
-  for (const Variant variant : {Variant::kRagged, Variant::kGeneral}) {
+  for (const Variant variant : {Variant::kUnaligned, Variant::kGeneral}) {
     for (const int64_t keys : {4001, 30001}) {
       for (const bool from_x : {false, true}) this->check({variant, keys, from_x, {}, 700});
     }

@@ -35,8 +35,9 @@ void expect_sound(const Plan& plan, int64_t vectors, int max_cluster) {
 TEST(Plan, HoldsOrStreamsEveryRowWithinTheDevicesLimits) {
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFromY, Pass::kBackwardFromX}) {
     for (const Variant variant :
-         {Variant::kPlain, Variant::kRagged | Variant::kHide, Variant::kGeneral}) {
-      if (pass == Pass::kBackwardFromY && variant == (Variant::kRagged | Variant::kHide)) continue;
+         {Variant::kPlain, Variant::kUnaligned | Variant::kHide, Variant::kGeneral}) {
+      if (pass == Pass::kBackwardFromY && variant == (Variant::kUnaligned | Variant::kHide))
+        continue;
       for (const DType type : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
         for (const int max_cluster : {1, 8, 16}) {
           for (int64_t keys = 1; keys < int64_t{1} << 33; keys += keys / 50 + 1) {
@@ -73,7 +74,7 @@ Variant variant_of(const Params& params) {
 
 TEST(Variant, IsTheSimplestThatServes) {
   EXPECT_EQ(variant_of(scores(2, 3, 4, 64)), Variant::kPlain);
-  EXPECT_EQ(variant_of(scores(2, 3, 4, 65)), Variant::kRagged);
+  EXPECT_EQ(variant_of(scores(2, 3, 4, 65)), Variant::kUnaligned);
 
   Params params = scores(2, 3, 4, 64);
   params.hide = {memory, {{0, 0, 64, 1}}};

@@ -11,6 +11,8 @@ from transformers_checks import assert_like_eager, assert_no_matrices, assert_sa
 from transformers_models import LAYERS, TOKENS, batch, build, pair
 from transformers_sweep.flash import on_flash_attention_2
 
+import warpmax
+
 DECODERS = ["llama", "gemma2", "gpt_oss"]
 LENGTHS = [9, 1, 11]
 
@@ -212,3 +214,54 @@ def test_a_layer_compiled_alone_keeps_documents_apart():
     want = results(model, inputs)
     model.model.layers[0].self_attn.compile(fullgraph=True, backend="eager")
     assert_same_results(results(model, inputs), want)
+
+
+def test_offsets_that_leave_the_padding_out_are_refused():
+    offsets = torch.tensor([0, TOKENS, 2 * TOKENS - 5])
+    with pytest.raises(ValueError, match="the padding too"):
+        pair("llama")[0](**batch("cpu", "right"), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+def test_a_reused_mask_follows_the_positions_of_each_call():
+    ours, eager = pair("llama")
+    packed = one_row()
+    tokens = packed["input_ids"]
+    mask = masking_utils.create_causal_mask(
+        ours.config, ours.model.embed_tokens(tokens), None, None
+    )
+    ours(**packed, attention_mask=mask)
+    whole = ours(tokens, attention_mask=mask, position_ids=torch.arange(TOKENS)[None])
+    torch.testing.assert_close(whole.logits, eager(tokens).logits)
+
+
+def test_a_vision_tower_ignores_the_offsets_of_the_text():
+    text = {
+        "vocab_size": 100,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
+    }
+    vision = {"depth": 1, "num_heads": 2, "embed_dim": 32, "hidden_size": 32}
+    vision |= {"patch_size": 2, "temporal_patch_size": 1, "initializer_range": 0.2}
+    offsets = torch.tensor([0, 6, 9])
+    inputs = {
+        "input_ids": torch.tensor([[5, 99, 99, 99, 99, 6, 7, 8, 9]]),
+        "position_ids": torch.tensor([0, 1, 2, 3, 4, 5, 0, 1, 2]).expand(4, 1, -1),
+        "pixel_values": torch.randn(16, 12),
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+        "use_cache": False,
+    }
+
+    def states(attention):
+        torch.manual_seed(0)
+        config = transformers.Qwen2VLConfig(
+            text_config=text, vision_config=vision, image_token_id=99
+        )
+        model = transformers.AutoModel.from_config(config, attn_implementation=attention)
+        return model(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).last_hidden_state
+
+    warpmax.transformers.register()
+    torch.testing.assert_close(states("warpmax"), states("eager"))

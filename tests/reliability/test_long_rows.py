@@ -65,3 +65,12 @@ def test_half_precision_lse(backend, place):
     k = torch.nn.functional.pad(scores.half().view(1, keys, 1, 1), (0, 7)).expand(-1, -1, heads, -1)
     _, lse = warpmax.attention(k.new_ones(1, 1, heads, 8), k, k, scale=1.0, return_lse=True)
     assert (lse - scores.double().logsumexp(0)).abs().max() < 2**-13
+
+
+def test_the_gradient_of_a_bias_that_many_queries_share():
+    queries = 2**20
+    bias = torch.tensor([0.3, -0.2], requires_grad=True)
+    v = torch.tensor([1.0, 0.0]).view(1, 2, 1, 1)
+    warpmax.attention(torch.zeros(1, queries, 1, 1), v, v, bias=bias).sum().backward()
+    want = queries * bias.double().softmax(0).prod()
+    assert abs(bias.grad[0] / want - 1) < 1e-4

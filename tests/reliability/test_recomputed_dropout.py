@@ -70,6 +70,20 @@ def test_a_memory_budget(device, function, compiler, budget):
 
 
 @each_op
+def test_a_memory_budget_under_vmap_is_refused(function):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        torch.vmap(function, randomness="different"), backend="aot_eager", fullgraph=True
+    )
+    q, v = torch.randn(2, 3, TOKENS, TOKENS, requires_grad=True)
+    with (
+        functorch_config.patch(activation_memory_budget=0.3),
+        pytest.raises(Exception, match="activation_memory_budget of 1"),
+    ):
+        compiled(q, v)
+
+
+@each_op
 def test_per_sample_gradients(device, function):
     q, v = torch.randn(3, TOKENS, TOKENS, device=device) * 0.3, torch.eye(TOKENS, device=device)
 

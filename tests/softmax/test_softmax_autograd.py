@@ -3,6 +3,7 @@
 import pytest
 import torch
 from accuracy import randn, random_mask
+from torch._dynamo import compiled_autograd
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import warpmax
@@ -111,3 +112,27 @@ def test_forward_mode_raises_and_never_drops_a_tangent(device):
             warpmax.softmax(dual)
         with pytest.raises(ValueError, match="requires a gradient"):
             warpmax.softmax_(dual)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_compiled_autograd_takes_an_eager_call(device, order, softcap):
+    x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 4), (4,)))
+
+    def loss():
+        total = warpmax.softmax(x, bias=bias, softcap=softcap).square().sum()
+        if order == 1:
+            return total
+        return torch.autograd.grad(total, x, create_graph=True)[0].square().sum()
+
+    want, result = torch.autograd.grad(loss(), (x, bias)), loss()
+    torch.compiler.reset()
+    with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        result.backward()
+    torch.testing.assert_close((x.grad, bias.grad), want)
+
+
+def test_a_node_is_named_for_its_op():
+    x = torch.randn(1, 2, 1, 4, requires_grad=True)
+    assert "Softmax" in warpmax.softmax(x).grad_fn.name()
+    assert "Attention" in warpmax.attention(x, x, x).grad_fn.name()

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -161,3 +162,18 @@ def test_in_place(device, case):
 @pytest.mark.parametrize("case", BAD_BACKWARD_ARGUMENTS, ids=lambda case: case[2])
 def test_backward(device, case):
     check_raises(warpmax.softmax_backward, ["grad", "y"], device, *case)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("dropout_p", np.True_, TypeError),
+        ("scale", np.str_("2"), TypeError),
+        ("scale", np.complex64(1 + 2j), TypeError),
+        ("causal", np.array(0.5), TypeError),
+        ("window", (2**70, 0), ValueError),
+    ],
+)
+def test_a_value_of_another_kind_or_size(name, value, error):
+    with pytest.raises(error, match=name):
+        warpmax.softmax(torch.zeros(2, 3), **{name: value})

@@ -63,7 +63,9 @@ class Backward {
       tile_.drop(weights_);
       tile_.read(args_.v, args_.value_size, v_);
       grads_.set_product_with_transposed(grad_out_, v_);
+      shared_grad_bias_.assign(rows_share_bias() ? keys : 0, 0);
       for (int row = 0; row < rows; ++row) find_ds(row, keys);
+      for (size_t k = 0; k < shared_grad_bias_.size(); ++k) grad_bias(0)[k] += shared_grad_bias_[k];
 
       part_.set_transposed_product(weights_, grad_out_);
       part_.add_to<Acc>(&grad_v_[key * args_.value_size]);
@@ -79,6 +81,11 @@ class Backward {
   RowIndex<int> token(int row) const { return work_.token(tile_.index(row)); }
   Acc* derivatives(int row) {
     return derivatives_.empty() ? nullptr : &derivatives_[row * kTileKeys];
+  }
+
+  bool rows_share_bias() const { return grad_.bias && grad_.bias.strides.along[kQuery] == 0; }
+  Acc* grad_bias(int row) const {
+    return grad_.bias ? grad_.bias.row<Acc>(tile_.index(row)) + tile_.keys().begin : nullptr;
   }
 
   Acc dot(int row) const {
@@ -109,16 +116,15 @@ class Backward {
     const Acc* weights = weights_.row<Acc>(row);
     const Acc* derivative = derivatives(row);
     Acc* grads = grads_.row<Acc>(row);
-    Acc* grad_bias =
-        grad_.bias ? grad_.bias.row<Acc>(tile_.index(row)) + tile_.keys().begin : nullptr;
+    Acc* bias_sums = rows_share_bias() ? shared_grad_bias_.data() : grad_bias(row);
     const V keep_scale(args_.dropout.keep_scale.as<Acc>());
     const V dot(terms_[row].dot);
     for_each_vector<Acc>(keys, [&](int64_t at, auto count) {
       const V kept = Math<V>::where(V::loadu(weights + at, count) == V(0), V(0),
                                     V::loadu(grads + at, count) * keep_scale);
       const V grad = score_gradient(V::loadu(probabilities + at, count), kept, dot);
-      if (grad_bias != nullptr)
-        store(grad_bias + at, count, V::loadu(grad_bias + at, count) + grad);
+      if (bias_sums != nullptr)
+        store(bias_sums + at, count, V::loadu(bias_sums + at, count) + grad);
       store(grads + at, count,
             derivative == nullptr ? grad : weighted(grad, V::loadu(derivative + at, count)));
     });
@@ -139,6 +145,7 @@ class Backward {
   Matrix grads_;
   Matrix part_;
   std::vector<Acc> derivatives_;
+  std::vector<Acc> shared_grad_bias_;  // a tile's, so that the whole sum is rounded less often
   std::vector<RowTerms<Acc>> terms_;
   std::vector<double> grad_q_;
   std::vector<double> grad_k_;

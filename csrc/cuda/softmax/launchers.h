@@ -1,4 +1,4 @@
-// The launchers that softmax_instance.cu.in compiles, a file to each type pair and pass.
+// The launchers that instance.cu.in compiles, a file to each type pair and pass.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "attention/call.h"
+#include "autograd_node.h"
 #include "back_end.h"
 #include "checks.h"
 #include "op.h"
@@ -160,7 +161,8 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
                         "wants_lse",
                         {"lse", "lse_residual"},
                         keep_for_attention_backward,
-                        attention_gradients});
+                        attention_gradients,
+                        call_and_record<Attention>});
   Op::define(library, "attention_backward",
              inputs +
                  "Tensor out, Tensor lse, Tensor lse_residual, Tensor grad_out, Tensor? grad_lse, "

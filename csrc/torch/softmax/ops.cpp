@@ -1,6 +1,7 @@
 // The softmax ops. Higher derivatives and the vmap rules are in Python.
 #include <ATen/OpMathType.h>
 
+#include "autograd_node.h"
 #include "back_end.h"
 #include "checks.h"
 #include "op.h"
@@ -243,11 +244,15 @@ Values softmax_gradients(const Values& kept, const Values& grads, const Names& w
 TORCH_LIBRARY_FRAGMENT(warpmax, library) {
   const std::string options = first_options_schema();
   const std::string later = later_options_schema();
-  Op::define(
-      library, "softmax", "Tensor x" + options + ", ScalarType? dtype" + later, {"y", "stats"},
-      softmax_op,
-      Derivative{
-          {"x", "bias", "sink"}, {"y"}, nullptr, {}, keep_for_softmax_backward, softmax_gradients});
+  Op::define(library, "softmax", "Tensor x" + options + ", ScalarType? dtype" + later,
+             {"y", "stats"}, softmax_op,
+             Derivative{{"x", "bias", "sink"},
+                        {"y"},
+                        nullptr,
+                        {},
+                        keep_for_softmax_backward,
+                        softmax_gradients,
+                        call_and_record<Softmax>});
   Op::define(library, "softmax_",
              "Tensor(a!) x, Tensor? hide, Tensor? bias, float scale, SymInt? left, SymInt? right, "
              "bool top_left",

@@ -7,7 +7,8 @@
 
 namespace warpmax::testing {
 
-// Only one block of a TMA kernel fits on a multiprocessor, so each of those has a table.
+// Each block has a table, so this build must run one kernel at a time. A table for each
+// multiprocessor would not do: a block that is preempted may resume on another, with another clock.
 template <class Load>
 class LateLoads {
  public:
@@ -18,7 +19,7 @@ class LateLoads {
     if (draw / kEntries % 8 != 0 || atomicAdd(&entry.due, 0) != kFree) return false;
     entry.load = load;
     __threadfence_block();
-    atomicExch(&entry.due, (cycles() + (draw >> 19)) | (kTaken + 1));  // within 4 microseconds
+    atomicExch(&entry.due, (cycles() + (draw >> 19)) | (kTaken + 1));
     return true;
   }
 
@@ -26,7 +27,7 @@ class LateLoads {
   static WARPMAX_DEVICE void issue_due() {
     Entry& entry = entry_at(threadIdx.x);
     const uint32_t due = *static_cast<volatile uint32_t*>(&entry.due);
-    if (due <= kTaken || static_cast<int>(cycles() - due) < 0) return;
+    if (due <= kTaken || due - cycles() <= kLongestWait) return;
     if (atomicCAS(&entry.due, due, kTaken) != due) return;
     __threadfence_block();
     entry.load.issue();
@@ -36,7 +37,8 @@ class LateLoads {
 
  private:
   static constexpr uint32_t kEntries = 32;
-  static constexpr uint32_t kMaxMultiprocessors = 256;
+  static constexpr uint32_t kMaxBlocks = 256;        // a TMA kernel has one for each multiprocessor
+  static constexpr uint32_t kLongestWait = 1 << 13;  // cycles, or 4 microseconds
   static constexpr uint32_t kFree = 0;
   static constexpr uint32_t kTaken = 1;
 
@@ -46,10 +48,8 @@ class LateLoads {
   };
 
   static WARPMAX_DEVICE Entry& entry_at(uint32_t number) {
-    static Entry entries[kMaxMultiprocessors][kEntries];
-    uint32_t multiprocessor;
-    asm volatile("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
-    return entries[multiprocessor][number % kEntries];
+    static Entry entries[kMaxBlocks][kEntries];
+    return entries[blockIdx.x][number % kEntries];
   }
 };
 

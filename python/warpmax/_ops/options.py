@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint
 
 from .. import _arguments
@@ -101,6 +102,11 @@ def _seed(device: torch.device) -> Tensor:
     """Drawn on the device, so that the op is pure and each CUDA graph replay draws anew."""
     # Dynamo answers is_exporting() with True even when it only compiles.
     is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    if is_compiled and _functorch_active() and functorch_config.activation_memory_budget < 1:
+        raise NotImplementedError(
+            "dropout under torch.func needs an activation_memory_budget of 1; with less, the "
+            "compiler may draw another mask for the backward pass"
+        )
     if not is_compiled or _functorch_active():
         return torch.randint(_SEEDS, (), device=device)
     # To save memory, the compiler may run an op again in the backward pass. It restores the

@@ -22,6 +22,18 @@ def gradient_from_y(grad: Tensor, y: Tensor, **options: Any) -> Tensor:
     return BACKWARD({"grad": grad, "saved": y, "wants_x": True, **options})["grad_x"]
 
 
+def _transform_derivatives(x: Tensor, options: Arguments) -> tuple[Tensor, Tensor] | None:
+    """The first and the second derivative of `transform_score` at the scaled `x`, if there is one.
+
+    Each transform, in the order in which they apply, takes the last one's score and chains both.
+    """
+    if "softcap" not in options:
+        return None
+    unit = torch.tanh(x * (options["scale"] / options["softcap"]))
+    first = 1 - unit * unit
+    return first, first * unit * (-2 / options["softcap"])
+
+
 class _SecondDerivative:
     """In differentiable PyTorch ops and ours, so that every higher order follows.
 
@@ -35,7 +47,7 @@ class _SecondDerivative:
         return arguments
 
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
-        saved, scale, softcap = kept["saved"], kept["scale"], kept.get("softcap")
+        saved, scale = kept["saved"], kept["scale"]
         work = torch.promote_types(saved.dtype, torch.float32)
         options = {name: value for name, value in kept.items() if name in SOFTMAX.defaults}
         undropped = options | {"seed": None, "dropout_p": 0.0}
@@ -53,13 +65,11 @@ class _SecondDerivative:
         shows = p != 0
         grad = kept["grad"].to(work).where(shows, 0)
 
-        weight = torch.zeros_like(p)
+        weight, curved = torch.zeros_like(p), None
         if "grad_x" in grads:
-            through_x = grads["grad_x"].to(work).where(shows, 0) * scale
-            if softcap is not None:
-                unit = torch.tanh(saved.to(work).where(shows, 0) * (scale / softcap))
-                through_x = through_x * (1 - unit * unit)
-            weight = weight + through_x
+            weight = grads["grad_x"].to(work).where(shows, 0) * scale
+            if derivatives := _transform_derivatives(saved.to(work).where(shows, 0), kept):
+                weight, curved = weight * derivatives[0], weight * derivatives[1] * scale
         weight = weight + grads.get("grad_bias", 0) - grads.get("sink_rows", 0)
 
         dot = (y * grad).sum(-1, keepdim=True)
@@ -75,9 +85,8 @@ class _SecondDerivative:
             for given, results, by in ((options, with_dropout, by_y), (undropped, without, by_p))
         )
         found = {name: through_y[name] + through_p[name] for name in names}
-        if "grad_x" in grads and softcap is not None:
-            curvature = -2 * scale / softcap * unit
-            found["x"] = found["x"] + (through_x * curvature * (y * grad - p * dot)).where(shows, 0)
+        if curved is not None:
+            found["x"] = found["x"] + (curved * (y * grad - p * dot)).where(shows, 0)
         return {"grad": by_grad, "saved": found.pop("x"), **found}
 
 

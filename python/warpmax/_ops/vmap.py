@@ -30,6 +30,8 @@ def call(op: Op, arguments: Arguments) -> Results:
 
 
 def by_loop(op: Op, samples: int, arguments: Arguments, dims: Dims) -> Results:
+    if samples == 0:
+        raise ValueError(f"vmap got no samples; with these options {op.name} takes at least one")
     found = [
         call(op, arguments | {name: arguments[name].select(dim, i) for name, dim in dims.items()})
         for i in range(samples)

@@ -211,7 +211,8 @@ def _options(
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
     """flash-attn's extension takes whatever converts to a flag or a number, tensors too."""
-    if not hasattr(window_size, "__getitem__") or len(window_size) != 2:
+    is_sequence = hasattr(window_size, "__len__") and getattr(window_size, "ndim", 1) == 1
+    if not is_sequence or len(window_size) != 2:
         raise TypeError(f"window_size got {window_size!r}; it takes a pair (left, right)")
     left, right = (
         _arguments.integer(_arguments.unwrapped(window_size[side]), "window_size")

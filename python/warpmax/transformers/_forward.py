@@ -13,7 +13,14 @@ from .._sdpa import hidden_by
 from ._bias import kernel_bias
 from ._causal_flag import flag_counts_in_layer
 from ._mask import Documents, Mask
-from ._packing import given_documents, marking_positions, packed_by, shared_by_layers
+from ._packing import (
+    attends_over_text,
+    check_counts_padding,
+    given_documents,
+    marking_positions,
+    packed_by,
+    shared_by_layers,
+)
 from ._refusals import layer_uses, refuse_what_is_not_served
 from ._sinks import split_sinks, with_row_sinks
 
@@ -61,7 +68,8 @@ def attention_forward(
     window: Window = (None, None)
     align: Align = "bottom_right"
     hide = None
-    documents = given_documents(others, q, k)
+    has_own_offsets = "cu_seq_lens_q" in uses.passed or attends_over_text(module)
+    given = documents = given_documents(others, q, k) if has_own_offsets else None
     has_no_mask = attention_mask is None
     if attention_mask is None:
         if is_causal is None:
@@ -101,6 +109,8 @@ def attention_forward(
     if documents is not None and hide is None and bias is None and not wants_maps:
         out, lse, maps = _attend_within(documents, q, k, v, window=window, **options)
     else:
+        if given is not None and hide is not None:
+            check_counts_padding(given, batch * queries)
         if documents is not None:
             apart = documents.hidden(batch, queries, keys, window)
             window, hide = (None, None), apart if hide is None else apart | hide

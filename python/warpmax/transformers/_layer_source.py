@@ -105,11 +105,20 @@ def _passed_by(method: FunctionType) -> Iterator[str]:
         for node in nodes
         if isinstance(node, ast.Assign | ast.AnnAssign) and REGISTRY in ast.unparse(node)
     }
+    for_flash = {inner for node in nodes for inner in _flash_branch(node)}
     for node in nodes:
-        if isinstance(node, ast.Call):
+        if isinstance(node, ast.Call) and node not in for_flash:
             called = ast.unparse(node.func)
             if called in aliases or REGISTRY in called:
                 yield from (keyword.arg for keyword in node.keywords if keyword.arg)
+
+
+def _flash_branch(node: ast.AST) -> list[ast.AST]:
+    """What runs only for flash attention, and so never for warpmax."""
+    match node:
+        case ast.If(ast.Call(ast.Name("is_flash_attention_requested")), body):
+            return [inner for statement in body for inner in ast.walk(statement)]
+    return []
 
 
 def _parameters(function: FunctionType) -> tuple[list[str], str]:

@@ -70,7 +70,8 @@ class Mask:
         self.documents = documents
         # Whether `position_ids` may mark documents; a tensor where only the device knows.
         self.may_be_packed: bool | Tensor = False
-        self.packed: Mask | None = None  # kept by `packed_by`, for the next layer
+        # Kept by `packed_by` for the next layer, with the positions and their version.
+        self.packed: tuple[Tensor, int | None, Mask] | None = None
         self._matrix: Tensor | None = None
 
     def dim(self) -> int:

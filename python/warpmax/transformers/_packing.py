@@ -5,12 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedConfig
 from transformers.utils.import_utils import is_tracing
 
 from ._mask import Documents, Mask
 
 # By `position_ids`: what `shared_by_layers` made, and the layers that have had it.
 _SHARED = WeakIdKeyDictionary()
+
+
+def attends_over_text(layer: nn.Module) -> bool:
+    """A vision or audio tower may inherit the text's offsets, which say nothing of its tokens."""
+    config = getattr(layer, "config", None)
+    return not isinstance(config, PreTrainedConfig) or hasattr(config, "vocab_size")
 
 
 def given_documents(keywords: dict[str, Any], q: Tensor, k: Tensor) -> Documents | None:
@@ -31,6 +38,15 @@ def given_documents(keywords: dict[str, Any], q: Tensor, k: Tensor) -> Documents
     longest_q = _longest(keywords.get("max_length_q"), batch * queries)
     longest_k = _longest(keywords.get("max_length_k"), batch * keys)
     return Documents(offsets_q, offsets_k, longest_q, longest_k).to(q.device)
+
+
+def check_counts_padding(documents: Documents, tokens: int) -> None:
+    """flash-attn's offsets leave the padding out, and would part the wrong tokens."""
+    if not is_tracing(documents.offsets_q) and (last := int(documents.offsets_q[-1])) != tokens:
+        raise ValueError(
+            f"cu_seq_lens_q ends at {last}; beside a mask it counts all {tokens} tokens of the "
+            "batch, the padding too"
+        )
 
 
 def _longest(given: int | Tensor | None, tokens: int) -> int:
@@ -67,8 +83,10 @@ def marking_positions(keywords: dict[str, Any], mask: Mask) -> Tensor | None:
 
 def packed_by(positions: Tensor, mask: Mask) -> Mask:
     """`mask`, with a new document wherever `positions` returns to its row's least value."""
-    if mask.packed is not None:
-        return mask.packed
+    if mask.packed is not None and not is_tracing(positions):
+        marked_by, version, packed = mask.packed
+        if marked_by is positions and version == _version(positions):
+            return packed
     batch, _, queries, keys = mask.shape
     starts = positions == positions.amin(-1, keepdim=True)
     if starts.dim() == 3:  # an image's rows start again within a document, but not all axes at once
@@ -85,16 +103,19 @@ def packed_by(positions: Tensor, mask: Mask) -> Mask:
         else:
             packed.documents = documents_of(ids)
     if not tracing:  # a compiled checkpoint may not write to what lies outside it
-        mask.packed = packed
+        mask.packed = positions, _version(positions), packed
     return packed
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
 def shared_by_layers(mask: Mask, positions: Tensor, layer: nn.Module) -> Mask:
     """Layers that get no mask each make their own. One for all saves each a wait for the device."""
     if is_tracing(positions):
         return mask
-    version = None if positions.is_inference() else positions._version
-    state = (version, mask.shape, mask.window, mask.align, mask.device)
+    state = (_version(positions), mask.shape, mask.window, mask.align, mask.device)
     made = _SHARED.setdefault(positions, {})
     shared, layers = made.get(state, (mask, set()))
     if id(layer) in layers:  # a new pass, and not every write to `positions` moves its version

@@ -58,7 +58,7 @@ inline Variant choose_variant(const KernelArgs& args, Pass pass) {
     return Variant::kGeneral;
   }
   const bool shifted = access.hide == Access::kShifted || access.bias == Access::kShifted;
-  const Variant alignment = args.has_edges || shifted ? Variant::kRagged : Variant::kPlain;
+  const Variant alignment = args.has_edges || shifted ? Variant::kUnaligned : Variant::kPlain;
   if (pass == Pass::kBackwardFromY) return alignment;
 
   const ActiveOptions active = params.active();

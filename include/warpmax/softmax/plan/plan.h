@@ -21,8 +21,8 @@ enum class Variant : uint8_t {
   kPlain = 0,
   kHide = 1,
   kBias = 2,
-  kRagged = 4,    // rows have edges, or `hide` or the bias is aligned otherwise than x
-  kGeneral = 15,  // anything, decided at run time
+  kUnaligned = 4,  // rows have edges, or `hide` or the bias is aligned otherwise than x
+  kGeneral = 15,   // anything, decided at run time
 };
 
 constexpr Variant operator|(Variant a, Variant b) {
@@ -34,7 +34,7 @@ constexpr bool has(Variant variant, Variant feature) { return (variant | feature
 // Whether a number names a variant that these element types can take.
 constexpr bool is_compiled(Variant variant, bool one_type) {
   return variant == Variant::kGeneral ||
-         (one_type && has(Variant::kHide | Variant::kBias | Variant::kRagged, variant));
+         (one_type && has(Variant::kHide | Variant::kBias | Variant::kUnaligned, variant));
 }
 
 inline constexpr int kWarpSize = 32;
@@ -94,30 +94,31 @@ constexpr Tuning shapes_with(Registers r) {
 }
 
 constexpr Registers registers_of(Pass pass, Variant variant) {
-  const bool ragged = has(variant, Variant::kRagged);
+  const bool unaligned = has(variant, Variant::kUnaligned);
   const bool hide = has(variant, Variant::kHide);
   const bool bias = has(variant, Variant::kBias);
-  if (pass == Pass::kBackwardFromY) return {48, 56, 64, 0, 0, ragged ? 16 : 0};
+  if (pass == Pass::kBackwardFromY) return {48, 56, 64, 0, 0, unaligned ? 16 : 0};
   if (pass == Pass::kBackwardFromX) {
-    if (!ragged) return {64, 80, 96};
+    if (!unaligned) return {64, 80, 96};
     return hide && bias ? Registers{96, 128, 128} : Registers{80, 96, 112, 0, 0, 16};
   }
   if (hide && bias) return {64, 96, 96, 0, 0, 16};
   if (bias)
-    return ragged ? Registers{56, 64, 72, 0, 0, 16, 72} : Registers{48, 56, 64, 0, 0, 0, 72};
-  if (!ragged) return {48, 56, 64, 80, 96};
+    return unaligned ? Registers{56, 64, 72, 0, 0, 16, 72} : Registers{48, 56, 64, 0, 0, 0, 72};
+  if (!unaligned) return {48, 56, 64, 80, 96};
   return hide ? Registers{48, 64, 72, 96, 112, 16} : Registers{48, 56, 64, 80, 96, 16};
 }
 
 // Whether a kernel is faster than the next best by enough to be worth compiling. A row whose own
-// is missing takes the ragged variant, or the next shape. fp32 has twice the time for each score.
+// is missing takes the unaligned variant, or the next shape. fp32 has twice the time for each
+// score.
 constexpr bool earns_its_build_time(Pass pass, Variant variant, Shape shape, bool is_half) {
   const bool hide = has(variant, Variant::kHide);
   const bool bias = has(variant, Variant::kBias);
   if (pass == Pass::kBackwardFromY && (hide || bias)) return false;
   if (pass == Pass::kBackwardFromX && !hide && !bias) return false;
   if (shape.vectors == 3 && ((hide && bias) || !is_half)) return false;
-  if (has(variant, Variant::kRagged)) return true;
+  if (has(variant, Variant::kUnaligned)) return true;
   if (!is_half) return hide && shape.vectors == 8;
   if (hide) return !bias && pass == Pass::kForward;
   if (bias) return shape.vectors != 3;
@@ -214,8 +215,9 @@ constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
     // Going backward from x, the kernels for `hide` have the registers to do without it too.
     if (pass == Pass::kBackwardFromX && !has(variant, Variant::kBias))
       variant = variant | Variant::kHide;
-    const Variant ragged = variant | Variant::kRagged;
-    Plan plan = resident_plan(ragged, tuning(pass, ragged, width), vectors, max_cluster_blocks);
+    const Variant unaligned = variant | Variant::kUnaligned;
+    Plan plan =
+        resident_plan(unaligned, tuning(pass, unaligned, width), vectors, max_cluster_blocks);
     for (const Shape& own : tuning(pass, variant, width)) {
       if (own.lanes != plan.shape.lanes || own.vectors != plan.shape.vectors) continue;
       plan.variant = variant;

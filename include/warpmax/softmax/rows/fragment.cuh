@@ -45,10 +45,10 @@ class Share {
   WARPMAX_DEVICE EdgeSpan edge() const { return edge_; }
 
   // The same keys one by one. Some lie outside the row.
-  static constexpr int kKeys = Traits::kVectors * kWidth + (Traits::kRagged ? kEdgeKeys : 0);
+  static constexpr int kKeys = Traits::kVectors * kWidth + (Traits::kUnaligned ? kEdgeKeys : 0);
 
   WARPMAX_DEVICE Index key(const Row<Traits>& row, int number) const {
-    if (Traits::kRagged && number >= Traits::kVectors * kWidth)
+    if (Traits::kUnaligned && number >= Traits::kVectors * kWidth)
       return edge_.base + number - Traits::kVectors * kWidth;
     const Index key = vector(number / kWidth).key() + number % kWidth;
     return key < row.split.end() ? key : row.keys;
@@ -93,7 +93,7 @@ class Fragment {
   WARPMAX_DEVICE void for_each(Step step) {
     WARPMAX_UNROLL
     for (int v = 0; v < Traits::kVectors; ++v) step(vectors_[v], share_.vector(v));
-    if constexpr (Traits::kRagged) step(edge_, share_.edge());
+    if constexpr (Traits::kUnaligned) step(edge_, share_.edge());
   }
 
  private:

@@ -14,8 +14,9 @@ struct Row {
   using Result =
       std::conditional_t<Traits::kPass == Pass::kForward, typename Traits::Y, typename Traits::X>;
   using Input = Source<Access::kAligned, Traits::kGeneral ? Access::kShifted : Access::kAligned>;
-  using Option = std::conditional_t<Traits::kGeneral, Source<Access::kAligned, Access::kStrided>,
-                                    Source<Traits::kRagged ? Access::kShifted : Access::kAligned>>;
+  using Option =
+      std::conditional_t<Traits::kGeneral, Source<Access::kAligned, Access::kStrided>,
+                         Source<Traits::kUnaligned ? Access::kShifted : Access::kAligned>>;
 
   const Params& params;
   RowIndex<RowNumber> index;
@@ -36,7 +37,7 @@ struct Row {
                  : 0),
         visible(params.band.template visible<Index>(index.query, keys)),
         result(ptx::opaque(result_view().template row<Result>(index))),
-        split(Traits::kRagged ? phase() : 0, keys),
+        split(Traits::kUnaligned ? phase() : 0, keys),
         x(source<Input>(params.x, args.access.x)),
         y(source<Input>(params.y, args.access.y)),
         grad_y(source<Input>(params.grad_y, args.access.grad_y)) {

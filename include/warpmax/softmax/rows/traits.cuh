@@ -27,7 +27,7 @@ struct KernelTraits {
 
   static constexpr bool kHide = has(kVariant, Variant::kHide);
   static constexpr bool kBias = has(kVariant, Variant::kBias);
-  static constexpr bool kRagged = has(kVariant, Variant::kRagged);
+  static constexpr bool kUnaligned = has(kVariant, Variant::kUnaligned);
   static constexpr bool kMayLackHide = kGeneral || (kPass == Pass::kBackwardFromX && !kBias);
 
   static_assert(kGeneral || std::is_same_v<X, Y>);

@@ -195,9 +195,9 @@ struct Pipeline {
   // with K and V. The producer awaits each step in order, before it loads the one that could pass
   // it. A dS warpgroup awaits its own last step, and is needed for the next.
   StepEvent finished;
-  // These four are awaited for every step. The next that could pass one of the first three needs
-  // its waiter to have `finished`. The dBias writer does that early, but dS is not written again
-  // until `dbias_added`, whose next phase needs that dS.
+  // Whoever awaits one of these four knows that the step four before is `finished`. The next that
+  // could pass one of the first three needs its waiter to have `finished`. The dBias writer does
+  // that early, but dS is not written again until `dbias_added`, whose next phase needs that dS.
   StepEvent drawn;  // Results::kept()
   StepEvent p_written;
   StepEvent ds_written;
