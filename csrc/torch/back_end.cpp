@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #ifdef WARPMAX_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 #endif
@@ -17,8 +18,10 @@ DType dtype_of(at::ScalarType type) {
 
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type) {
 #ifdef WARPMAX_WITH_CUDA
-  // Past the dispatcher, which small calls would notice. Deterministic mode fills new tensors.
-  if (like.is_cuda() && !at::globalContext().deterministicAlgorithms()) {
+  // Past the dispatcher, which small calls would notice, unless a mode is there to see it or
+  // deterministic mode to fill it.
+  if (like.is_cuda() && !c10::impl::dispatch_mode_enabled() &&
+      !at::globalContext().deterministicAlgorithms()) {
     const c10::cuda::CUDAGuard guard(like.device());
     return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(shape),
                                      c10::cuda::CUDACachingAllocator::get(),

@@ -153,8 +153,7 @@ Results run(const Case& test, const Inputs& in, std::set<KernelName>& reached) {
   params.x = view(x, sizeof(X), keys);
   params.y = view(y, sizeof(Y), keys);
   params.scale = Real(test.scale());
-  params.softcap = Real(test.softcap());
-  params.inverse_softcap = Real(test.softcap() == 0 ? 0 : 1 / test.softcap());
+  if (test.softcap() != 0) params.set_softcap(test.softcap());
   if (test.biased()) params.bias = view(bias, sizeof(X), keys, true);
   if (test.general()) params.alibi_slopes.data = slope.data();
   if (test.hides()) params.hide = view(hide, 1, keys, true);

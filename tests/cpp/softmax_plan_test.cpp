@@ -80,7 +80,7 @@ TEST(Variant, IsTheSimplestThatServes) {
   params.hide = {memory, {{0, 0, 64, 1}}};
   EXPECT_EQ(variant_of(params), Variant::kHide);
   params.bias = {memory + 2, {{0, 0, 0, 2}}};
-  EXPECT_EQ(variant_of(params), Variant::kHide | Variant::kBias);
+  EXPECT_EQ(variant_of(params), Variant::kHide | Variant::kBias | Variant::kUnaligned);
   params.hide.strides.along[kKey] = 0;
   EXPECT_EQ(variant_of(params), Variant::kGeneral);
 }

@@ -132,7 +132,8 @@ def attention_calls(device, dtype, check, all_loops=True):
 
 
 def race_calls(device, dtype, check):
-    """Where version 0.1.0's backward pass had a race: a bias, and key tiles of one step."""
+    """Where version 0.1.0's backward pass had races."""
+    # The first: a bias, and key tiles of one step.
     for batch, queries, keys, heads, size, causal in (
         (32, 32, 512, 12, 64, False),
         (128, 192, 192, 12, 64, True),
@@ -142,6 +143,12 @@ def race_calls(device, dtype, check):
         tokens = _tokens(device, dtype, batch, queries, keys, heads, heads, (size, size))
         bias = _randn(1, heads, queries, keys, device=device, dtype=dtype)
         _dense(check, tokens, {"bias": bias, "causal": causal})
+
+    # The second: partner blocks, whose reads of each other queue behind a bias's gradient.
+    batch = 32 if device == "cuda" else 1
+    tokens = _tokens(device, dtype, batch, SHORT, SHORT, 4, 4, (256, 256))
+    bias = _randn(SHORT, device=device, dtype=dtype)
+    _dense(check, tokens, {"bias": bias, "causal": True, "dropout_p": 0.1})
 
 
 _few_loops = functools.partial(attention_calls, all_loops=False)

@@ -21,4 +21,15 @@ WARPMAX_DEVICE void read_remote(uint32_t block, const void* own, uint32_t (&word
       : "memory");
 }
 
+// 0, but only once these reads have returned. The signal that lets the other block overwrite what
+// was read, or end, must depend on it: SharedBarrier::arrive_in() does not wait for them, and
+// overtakes reads that queue behind atomic additions.
+template <int kReads>
+WARPMAX_DEVICE uint32_t zero_after(const uint32_t (&reads)[kReads][4]) {
+  uint32_t zero = unknown_zero();
+  WARPMAX_UNROLL
+  for (int i = 0; i < kReads; ++i) zero &= reads[i][0];
+  return zero;
+}
+
 }  // namespace warpmax::ptx

@@ -94,13 +94,13 @@ class DqProduct {
       const int key = i / 2 * 32 + lane % 4 * 8;
       ptx::read_remote(partner_block(), &shared_.results(step).ds.at(row, key), runs[i]);
     }
+    shared_.partner.read.arrive_in_partner(step + ptx::zero_after(runs));
     WARPMAX_UNROLL
     for (int i = 0; i < kKeys / 16; ++i) {
       quad_transpose(runs[i]);
       WARPMAX_UNROLL
       for (int p = 0; p < 4; ++p) pairs[i / 2 * 8 + 2 * p + i % 2] = runs[i][p];
     }
-    shared_.partner.read.arrive_in_partner(step);
   }
 
   const BackwardArgs& args_;

@@ -97,10 +97,10 @@ struct DqWriterState {
 struct PartnerState {
   alignas(16) uint32_t claims[2][4];  // the numbers of the last items
   // By claim, not by step. Each producer signals and then awaits, so neither gets two ahead, and
-  // `claims` is read before it is reused.
+  // `claims` is read before it is reused: the next signal depends on the number.
   StepEvent claimed;
   // The partner has written its dS, and has read ours. Every step is awaited, and each block writes
-  // the next dS only once the last is read.
+  // the next dS only once the last is read. That is signalled when the reads have returned.
   StepEvent wrote;
   StepEvent read;
 };
