@@ -157,6 +157,8 @@ def crowded_calls(device, dtype):
             launch(attend, grad, **qkv)
             if sizes[0] in BACKWARD_SIZES:
                 launch(attend, grad, **qkv, deterministic=True)
+    grad, qkv = tokens(device, dtype, [2 * blocks // 3], 190, 520, 3, 1, (64, 64))
+    launch(warpmax.attention, grad, **qkv)  # the taller tile for 64
 
 
 def corrupt_offset_calls(device, dtype):
