@@ -49,7 +49,7 @@ def _divide_softmax(arguments: Values, layouts: Layouts) -> tuple[Split, Values,
     if any(layouts[name].numbers_queries for name in layouts if arguments.get(name) is not None):
         axes.pop(QUERIES, None)  # a part would number its queries from 0
     split = Split(list(scores.values()), axes)
-    local = {name: split.local(tensor, axes) for name, tensor in scores.items()}
+    local: Values = {name: split.local(tensor, axes) for name, tensor in scores.items()}
     local |= _local_options(split, arguments, layouts, first.shape)
     return split, local, {"y": axes, "grad_x": axes}
 

@@ -61,7 +61,8 @@ def register(op: Op, rule: Rule) -> None:
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(f"warpmax.{op.name} has no forward-mode derivative, or jvp")
 
-    methods = {f.__name__: staticmethod(f) for f in (forward, setup_context, backward, jvp)}
+    functions: list[Any] = [forward, setup_context, backward, jvp]
+    methods: dict[str, Any] = {f.__name__: staticmethod(f) for f in functions}
     # Compiled autograd asks every Function for this.
     methods["_compiled_autograd_key"] = staticmethod(torch.autograd.Function._compiled_autograd_key)
     function: Any = type(f"warpmax_{op.name}", (_SingleLevelFunction,), methods)
