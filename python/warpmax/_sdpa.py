@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _arguments
+from . import _arguments, _jagged
 from ._attention import attend
 from ._context_parallel import refuse_context_parallelism
 
@@ -24,6 +24,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Attention with PyTorch's signature and conventions.
+
+    `query`, `key` and `value` may all be jagged nested tensors, and then there is no `attn_mask`.
 
     Args:
         query: `[..., H, Sq, D]`. The dimensions before the last two broadcast.
@@ -44,6 +46,10 @@ def scaled_dot_product_attention(
     _check_tokens(key, "key")
     _check_tokens(value, "value")
     refuse_context_parallelism(query)
+    nested = query if query.is_nested or key.is_nested or value.is_nested else None
+    ragged: dict[str, Any] = {}
+    if nested is not None:
+        query, key, value, ragged = _jagged.unpacked(query, key, value, attn_mask)
     is_causal = _arguments.flag(is_causal, "is_causal")
     enable_gqa = _arguments.flag(enable_gqa, "enable_gqa")
     scale, dropout_p = _arguments.unwrapped(scale), _arguments.unwrapped(dropout_p)
@@ -59,8 +65,12 @@ def scaled_dot_product_attention(
         options.update(_mask_options(attn_mask, query, key, leading))
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options["scale"], options["dropout_p"] = scale, dropout_p
-    out = attend(q, k, v, options, {}).transpose(1, 2)
-    return out if leading is None else out.reshape(*leading, *out.shape[2:])
+    if ragged:
+        out = attend(q.squeeze(0), k.squeeze(0), v.squeeze(0), options, ragged).transpose(0, 1)
+    else:
+        out = attend(q, k, v, options, {}).transpose(1, 2)
+        out = out if leading is None else out.reshape(*leading, *out.shape[2:])
+    return out if nested is None else _jagged.nested_like(nested, out)
 
 
 def hidden_by(keep: Tensor) -> Tensor:
@@ -77,8 +87,6 @@ def _unexpanded(tensor: Tensor) -> Tensor:
 
 def _check_tokens(tensor: Tensor, name: str) -> None:
     _arguments.check_tensor(tensor, name)
-    if tensor.is_nested:
-        raise TypeError(f"{name} got a nested tensor; pass ragged batches to attention_varlen")
     if tensor.dim() < 2:
         raise ValueError(f"{name} got shape {list(tensor.shape)}; it takes [..., tokens, size]")
 

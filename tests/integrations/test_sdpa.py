@@ -132,12 +132,6 @@ def test_bad_input(change, error, message):
         ours(**{**arguments, **change})
 
 
-def test_nested_tensors_raise():
-    nested = torch.nested.nested_tensor([torch.zeros(3, 2, 8)], layout=torch.jagged)
-    with pytest.raises(TypeError, match="attention_varlen"):
-        ours(nested, nested, nested)
-
-
 def test_takes_tensors_for_numbers_as_pytorch_does():
     q = torch.randn(1, 2, 5, 8)
     numbers = {"scale": torch.tensor(0.25), "dropout_p": torch.tensor(0.0)}
