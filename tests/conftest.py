@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from ranks import Ranks
 
 from warpmax import _build_info
 from warpmax._ops.attention import ATTENTION
@@ -42,6 +43,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def ranks(device):
+    """Processes on gloo, or on NCCL where there is a GPU for each."""
+    with Ranks(device) as processes:
+        yield processes
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Real `megatron-core` models with the local layer spec, in one process. The tests use them too."""
+"""Real `megatron-core` models with the local layer spec. The tests use them too."""
 
 import contextlib
 import copy
@@ -28,13 +28,21 @@ def one_rank(device: str) -> Iterator[None]:
         return
     backend = "nccl" if device == "cuda" else "gloo"
     distributed.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
-    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    try:
+        with model_parallel(device):
+            yield
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextlib.contextmanager
+def model_parallel(device: str, **sizes: int) -> Iterator[None]:
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False, **sizes)
     try:
         with contextlib.nullcontext() if device == "cuda" else _without_a_gpu():
             yield
     finally:
         parallel_state.destroy_model_parallel()
-        distributed.destroy_process_group()
 
 
 @contextlib.contextmanager

@@ -162,6 +162,26 @@ def attend(
     return_probs: bool = False,
 ) -> Any:
     """Either function, with its score options, and what else the op is to get. It changes both."""
+    results = ATTENTION(
+        read_arguments(q, k, v, options, arguments, deterministic, return_lse, return_probs)
+    )
+    if return_probs:
+        out, probs = results["out"], results["probs"]
+        return (out, results["lse"], probs) if return_lse else (out, probs)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
+
+
+def read_arguments(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Arguments,
+    arguments: Arguments,
+    deterministic: bool,
+    return_lse: bool,
+    return_probs: bool = False,
+) -> Arguments:
+    """Checks the Python values, and adds them to the op's `arguments`."""
     bias = options.get("bias")
     arguments["q"], arguments["k"], arguments["v"], options["bias"] = _arguments.attention_inputs(
         q, k, v, bias
@@ -172,11 +192,7 @@ def attend(
     if deterministic is not False:
         arguments["deterministic"] = _arguments.flag(deterministic, "deterministic")
     if return_lse is not False:
-        arguments["wants_lse"] = return_lse = _arguments.flag(return_lse, "return_lse")
+        arguments["wants_lse"] = _arguments.flag(return_lse, "return_lse")
     if return_probs is not False:
-        arguments["wants_probs"] = return_probs = _arguments.flag(return_probs, "return_probs")
-    results = ATTENTION(read_options(q, options, arguments))
-    if return_probs:
-        out, probs = results["out"], results["probs"]
-        return (out, results["lse"], probs) if return_lse else (out, probs)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+        arguments["wants_probs"] = _arguments.flag(return_probs, "return_probs")
+    return read_options(q, options, arguments)

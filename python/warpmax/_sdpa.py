@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _arguments, _jagged
 from ._attention import attend
-from ._context_parallel import refuse_context_parallelism
+from ._context_parallel import attend_across_ranks, in_context_parallel
 
 
 def scaled_dot_product_attention(
@@ -45,7 +45,6 @@ def scaled_dot_product_attention(
     _check_tokens(query, "query")
     _check_tokens(key, "key")
     _check_tokens(value, "value")
-    refuse_context_parallelism(query)
     nested = query if query.is_nested or key.is_nested or value.is_nested else None
     ragged: dict[str, Any] = {}
     if nested is not None:
@@ -58,13 +57,25 @@ def scaled_dot_product_attention(
         options = _causal_bias_options(attn_mask, is_causal, query, key)
         attn_mask = None
 
+    options["scale"], options["dropout_p"] = scale, dropout_p
+    if in_context_parallel(query):
+        if (
+            attn_mask is not None
+            or nested is not None
+            or not _is_plain(query, key, value, enable_gqa)
+        ):
+            raise NotImplementedError(
+                "inside PyTorch's context_parallel, warpmax takes dense [B, H, S, D] tensors that "
+                "need no broadcasting, and no tensor as attn_mask"
+            )
+        return attend_across_ranks(query, key, value, options)
+
     leading = None
     if not _is_plain(query, key, value, enable_gqa):
         leading, query, key, value = _in_four_dimensions(query, key, value, enable_gqa)
     if attn_mask is not None:
         options.update(_mask_options(attn_mask, query, key, leading))
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options["scale"], options["dropout_p"] = scale, dropout_p
     if ragged:
         out = attend(q.squeeze(0), k.squeeze(0), v.squeeze(0), options, ragged).transpose(0, 1)
     else:

@@ -9,6 +9,7 @@ from benchmarks import results
 
 NAMES = [
     "megatron_cuda",
+    "split_sequence_cuda",
     "training_cuda",
     *(
         f"{name}_{device}"

@@ -11,7 +11,7 @@ import torch
 import warpmax
 from warpmax.megatron import _patch
 
-SURFACES = ("flash_attn", "megatron", "raw")
+SURFACES = ("distributed", "flash_attn", "megatron", "raw")
 EXPORTS = [(surface, name) for surface in SURFACES for name in getattr(warpmax, surface).__all__]
 DOCUMENTED = [
     *warpmax.__all__,

@@ -3,18 +3,17 @@
 import contextlib
 import copy
 import functools
-import runpy
 from pathlib import Path
 
 import pytest
 import torch
+from ranks import Ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
-from two_ranks import Pair
 
 import warpmax
 
@@ -24,7 +23,7 @@ randn = functools.partial(torch.randn, dtype=torch.float64)
 
 @pytest.fixture(scope="module")
 def pair():
-    with Pair() as processes:
+    with Ranks() as processes:
         yield processes
 
 
@@ -347,46 +346,8 @@ def test_data_parallel_training(pair, wrapper):
     pair.run(check_data_parallel, wrapper)
 
 
-def check_split_sequence(mesh):
-    split_attention = runpy.run_path(str(EXAMPLES / "split_sequence.py"))["split_attention"]
-    options = {"causal": True, "window": (5, None), "alibi_slopes": randn(4).abs()}
-
-    def attention(q, k, v, sink):
-        if not isinstance(q, DTensor):
-            return (warpmax.attention(q, k, v, sink=sink, **options),)
-        out = split_attention(q.to_local(), k.to_local(), v.to_local(), mesh, sink=sink, **options)
-        return (DTensor.from_local(out, mesh, [Shard(1)]),)
-
-    inputs = {name: randn(2, 12, 4 if name == "q" else 2, 8, requires_grad=True) for name in "qkv"}
-    compare(mesh, attention, {**inputs, "sink": randn(4, requires_grad=True)}, qkv(Shard(1)))
-
-
-def test_split_sequence_with_per_head_options(pair):
-    pair.run(check_split_sequence)
-
-
 @pytest.mark.parametrize("name", ["tensor_parallel.py", "split_sequence.py"])
 def test_example(pair, name):
     assert pair.run_script(EXAMPLES / name) == [
         f"rank {rank}: output and gradient match one process\n" for rank in range(2)
     ]
-
-
-def check_pytorchs_context_parallelism_is_refused(mesh):
-    from torch.distributed.tensor.experimental import context_parallel
-
-    from warpmax.transformers._forward import attention_forward
-
-    q = randn(1, 2, 8, 4)
-    want = warpmax.scaled_dot_product_attention(q, q, q)
-    part = q.clone()
-    with context_parallel(mesh, buffers=[part], buffer_seq_dims=[2]):
-        with pytest.raises(NotImplementedError, match="context_parallel"):
-            warpmax.scaled_dot_product_attention(part, part, part)
-        with pytest.raises(NotImplementedError, match="context_parallel"):
-            attention_forward(torch.nn.Identity(), part, part, part, None)
-    assert torch.equal(warpmax.scaled_dot_product_attention(q, q, q), want)
-
-
-def test_pytorchs_context_parallelism_is_refused(pair):
-    pair.run(check_pytorchs_context_parallelism_is_refused)

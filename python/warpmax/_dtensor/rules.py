@@ -12,19 +12,16 @@ import torch
 from torch import Tensor
 
 from .._axes import BATCH, HEADS, PER_SCORE, QUERIES, Layout
+from .._seeds import seed_of_part
 from .split import Axes, Split
 
 Values = dict[str, Any]
 Layouts = Mapping[str, Layout]
 
-# Odd, so that no two parts share a seed, and not the step that the kernels take between heads.
-_SEED_STEP = 0x5851F42D4C957F2D
-
 
 def call(op: Any, arguments: Values, layouts: Layouts) -> Values:
     """`layouts` are those of the score options."""
-    # On the meta device this checks whole shapes, so all ranks raise, or none does.
-    whole = op({name: _on_meta(value) for name, value in arguments.items()})
+    whole = op.check(arguments)  # with whole shapes, so all ranks raise, or none does
     divide = _divide_attention if op.name == "attention" else _divide_softmax
     split, local, result_axes = divide(arguments, layouts)
     results = op(arguments | local)
@@ -33,12 +30,6 @@ def call(op: Any, arguments: Values, layouts: Layouts) -> Values:
         for name, axes in result_axes.items()
         if name in results and name in whole
     }
-
-
-def _on_meta(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return torch.empty(value.shape, dtype=value.dtype, device="meta")
 
 
 def _divide_softmax(arguments: Values, layouts: Layouts) -> tuple[Split, Values, dict[str, Axes]]:
@@ -98,5 +89,5 @@ def _local_options(
             }
             local[name] = split.local(tensor, own)
     if "seed" in arguments:  # ranks seeded alike draw one, and each numbers its elements from 0
-        local["seed"] = arguments["seed"] ^ (split.index() * _SEED_STEP % 2**63)
+        local["seed"] = seed_of_part(arguments["seed"], split.index())
     return local

@@ -10,15 +10,16 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .._axes import BATCH
 from . import autograd, vmap
-from .op import Op, Results
+from .op import Op, Results, Signature
 from .options import LAYOUTS, Arguments
 
 ATTENTION = Op("attention")
 BACKWARD = Op("attention_backward")
 
 
-class _NoSecondDerivative:
-    results = BACKWARD.results
+class NoSecondDerivative:
+    def __init__(self, backward: Signature) -> None:
+        self.results = backward.results
 
     def keep(self, arguments: Arguments, results: Results) -> Arguments:
         return {}
@@ -48,7 +49,7 @@ def _mapped(samples: int, arguments: Arguments, dims: vmap.Dims) -> Results:
     ):
         return vmap.by_loop(ATTENTION, samples, arguments, dims)
     tokens = {name: arguments[name].movedim(dim, 0) for name, dim in dims.items()}
-    results = vmap.call(ATTENTION, arguments | {n: t.flatten(0, 1) for n, t in tokens.items()})
+    results = ATTENTION.dispatch(arguments | {n: t.flatten(0, 1) for n, t in tokens.items()})
     return {name: result.unflatten(0, tokens["q"].shape[:2]) for name, result in results.items()}
 
 
@@ -76,7 +77,7 @@ def _flops(op: Op, of_heads: int, of_values: int, *values: Any, **_: Any) -> int
 
 
 autograd.register(ATTENTION, ATTENTION.native.derivative)
-autograd.register(BACKWARD, _NoSecondDerivative())
+autograd.register(BACKWARD, NoSecondDerivative(BACKWARD))
 vmap.register(ATTENTION, _mapped)
 vmap.register(BACKWARD, functools.partial(vmap.by_loop, BACKWARD))
 register_flop_formula(torch.ops.warpmax.attention, get_raw=True)(

@@ -18,7 +18,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from .op import Op, Results
+from .op import Results, Signature
 from .options import Arguments
 
 library = torch.library.Library("warpmax", "IMPL")
@@ -33,7 +33,7 @@ class Rule(Protocol):
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments: ...
 
 
-def register(op: Op, rule: Rule) -> None:
+def register(op: Signature, rule: Rule) -> None:
     def below_autograd(keys: Any, values: Sequence[Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return op.overload.redispatch(keys & torch._C._after_autograd_keyset, *values)

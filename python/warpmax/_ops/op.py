@@ -17,15 +17,37 @@ _is_jit_tracing = torch._C._is_tracing
 _has_torch_function = torch.overrides.has_torch_function
 
 
-class Op:
+class Signature:
     """`torch.ops.warpmax.<name>`, with arguments and results by name."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, defaults: Arguments, results: Sequence[str]) -> None:
         self.name = name
         self.overload = getattr(torch.ops.warpmax, name).default
+        self.defaults = defaults
+        self.results = tuple(results)
+
+    def dispatch(self, arguments: Arguments) -> Results:
+        return self.named_results(self.overload(*self.in_order(arguments)))
+
+    def in_order(self, arguments: Arguments) -> list[Any]:
+        return [arguments.get(name, default) for name, default in self.defaults.items()]
+
+    def named(self, values: Sequence[Any]) -> Arguments:
+        """The dispatcher leaves out last arguments that have their defaults."""
+        pairs = zip(self.defaults, values, strict=False)
+        return {name: value for name, value in pairs if value is not None}
+
+    def named_results(self, values: Sequence[Any] | None) -> Results:
+        pairs = zip(self.results, values or (), strict=True)
+        return {name: value for name, value in pairs if value is not None}
+
+
+class Op(Signature):
+    """An op of the extension."""
+
+    def __init__(self, name: str) -> None:
         self.native = native.Op.named(name)
-        self.defaults: Arguments = self.native.defaults
-        self.results: tuple[str, ...] = tuple(self.native.results)
+        super().__init__(name, self.native.defaults, self.native.results)
         self._scores = [name for name in self.defaults if name in ("x", "q", "grad", "saved")]
         self._call_natively = self.native.call
         flag = self.native.derivative and self.native.derivative.flag
@@ -39,18 +61,15 @@ class Op:
 
                 return rules.call(self, arguments, LAYOUTS)
         if _is_compiling() or _is_jit_tracing() or _has_torch_function(tuple(arguments.values())):
-            arguments = {**arguments, **self._if_traced}
-            return self.named_results(self.overload(*self.in_order(arguments)))
+            return self.dispatch({**arguments, **self._if_traced})
         return self._call_natively(arguments)
 
-    def in_order(self, arguments: Arguments) -> list[Any]:
-        return [arguments.get(name, default) for name, default in self.defaults.items()]
+    def check(self, arguments: Arguments) -> Results:
+        """Raises what the call would, and gives its results on the meta device."""
+        return self({name: _on_meta(value) for name, value in arguments.items()})
 
-    def named(self, values: Sequence[Any]) -> Arguments:
-        """The dispatcher leaves out last arguments that have their defaults."""
-        pairs = zip(self.defaults, values, strict=False)
-        return {name: value for name, value in pairs if value is not None}
 
-    def named_results(self, values: Sequence[Any] | None) -> Results:
-        pairs = zip(self.results, values or (), strict=True)
-        return {name: value for name, value in pairs if value is not None}
+def _on_meta(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")

@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch._functorch import config as functorch_config
-from torch.utils.checkpoint import checkpoint
 
 from .. import _arguments
 from .._axes import BATCH, HEADS, PER_SCORE, Layout
+from .._seeds import draw_seed
 
 Arguments = dict[str, Any]  # of an op, by name; None is the same as absent
-
-_SEEDS = 2**63 - 1
-_functorch_active = torch._C._are_functorch_transforms_active
 
 
 class Option(NamedTuple):
@@ -76,7 +71,7 @@ def read_options(first: Tensor, given: Arguments, arguments: Arguments) -> Argum
             "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="
         )
     if 0 < arguments.get("dropout_p", 0) <= 1:
-        arguments["seed"] = _seed(first.device)
+        arguments["seed"] = draw_seed(first.device)
     return arguments
 
 
@@ -96,23 +91,3 @@ def _read_band(name: str, value: Any, arguments: Arguments) -> None:
         for side, bound in (("left", value[0]), ("right", value[1])):
             if bound is not None:
                 arguments.setdefault(side, _window_bound(bound, side))
-
-
-def _seed(device: torch.device) -> Tensor:
-    """Drawn on the device, so that the op is pure and each CUDA graph replay draws anew."""
-    # Dynamo answers is_exporting() with True even when it only compiles.
-    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
-    if is_compiled and _functorch_active() and functorch_config.activation_memory_budget < 1:
-        raise NotImplementedError(
-            "dropout under torch.func needs an activation_memory_budget of 1; with less, the "
-            "compiler may draw another mask for the backward pass"
-        )
-    if not is_compiled or _functorch_active():
-        return torch.randint(_SEEDS, (), device=device)
-    # To save memory, the compiler may run an op again in the backward pass. It restores the
-    # generator for that only if the draw is checkpointed, and Inductor's randint loses that mark.
-    return checkpoint(_draw_past_inductor, device, use_reentrant=False)
-
-
-def _draw_past_inductor(device: torch.device) -> Tensor:
-    return torch.ops.aten.random.to(torch.empty((), dtype=torch.int64, device=device), _SEEDS)

@@ -131,7 +131,7 @@ def _mapped(op: Op, scores: str, samples: int, arguments: Arguments, dims: vmap.
         ranks["grad_bias"] = len(arguments["bias_shape"])
     return {
         name: result.view(samples, *result.shape[result.dim() - ranks.get(name, rank) :])
-        for name, result in vmap.call(op, arguments | joined).items()
+        for name, result in op.dispatch(arguments | joined).items()
     }
 
 

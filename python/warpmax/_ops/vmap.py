@@ -24,16 +24,13 @@ def register(op: Op, rule: Rule) -> None:
     torch.library.register_vmap(op.overload, kernel)
 
 
-def call(op: Op, arguments: Arguments) -> Results:
-    """With just the results that the arguments ask for."""
-    return op.named_results(op.overload(*op.in_order(arguments)))
-
-
 def by_loop(op: Op, samples: int, arguments: Arguments, dims: Dims) -> Results:
     if samples == 0:
         raise ValueError(f"vmap got no samples; with these options {op.name} takes at least one")
     found = [
-        call(op, arguments | {name: arguments[name].select(dim, i) for name, dim in dims.items()})
+        op.dispatch(
+            arguments | {name: arguments[name].select(dim, i) for name, dim in dims.items()}
+        )
         for i in range(samples)
     ]
     return {name: torch.stack([results[name] for results in found]) for name in found[0]}

@@ -2,12 +2,14 @@
 
 import contextlib
 import enum
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _layouts
+from .. import _attention
+from . import _context_parallel, _layouts
 from ._masks import is_causal, mask_type_name, split_mask, window_of
 
 _UNSERVED_SETTINGS = {
@@ -36,6 +38,10 @@ class DotProductAttention(torch.nn.Module):
         tensor([2., 3.])
     """
 
+    # For modules that were pickled without these.
+    cp_group: Any = None
+    cp_comm_type: str | None = None
+
     def __init__(
         self,
         config: Any,
@@ -54,7 +60,6 @@ class DotProductAttention(torch.nn.Module):
         from megatron.core.transformer.utils import is_layer_window_attention
 
         super().__init__()
-        _refuse_context_parallelism(config.context_parallel_size, "context_parallel_size")
         for name, reason in _UNSERVED_SETTINGS.items():
             if getattr(config, name, False):
                 raise ValueError(f"config.{name} is on, and warpmax cannot serve it: {reason}")
@@ -68,6 +73,10 @@ class DotProductAttention(torch.nn.Module):
             self.tp_group = parallel_state.get_tensor_model_parallel_group(check_initialized=False)
         else:
             self.tp_group = pg_collection.tp
+        self.cp_group = _context_parallel.configured_group(config, pg_collection)
+        self.cp_comm_type = cp_comm_type
+        if self.cp_group is not None:
+            _context_parallel.exchange_of(cp_comm_type)
         # Query-key layer scaling divides by the layer's number and multiplies back, to keep fp16
         # scores in range. Ours are fp32, so it has nothing to do.
         if softmax_scale is None:
@@ -98,7 +107,8 @@ class DotProductAttention(torch.nn.Module):
 
         Args:
             attention_mask: True = hidden, broadcast to `[B, H, Sq, Sk]`; or the padding of the
-                queries and of the keys, `[B, 1, 1, Sq]` and `[B, 1, 1, Sk]`.
+                queries and of the keys, `[B, 1, 1, Sq]` and `[B, 1, 1, Sk]`. With context
+                parallelism it spans this rank's queries and the whole sequence's keys.
             attn_mask_type: The constructor's if None.
             attention_bias: Added to the scaled scores.
             packed_seq_params: Its offsets take the place of `attention_mask`.
@@ -115,15 +125,31 @@ class DotProductAttention(torch.nn.Module):
             "dropout_p": dropout_p,
             "deterministic": bool(self.config.deterministic_mode),
         }
+        attend: _layouts.Attend = _attention.attend
+        group = _context_parallel.group_of_call(self.cp_group, packed_seq_params)
+        if group is not None:
+            attend = functools.partial(
+                _context_parallel.attend,
+                group=group,
+                config=self.config,
+                cp_comm_type=self.cp_comm_type,
+            )
         with self._dropout_generator(query) if dropout_p else contextlib.nullcontext():
             if _is_packed(packed_seq_params):
                 if attention_bias is not None:
                     raise ValueError("attention_bias got a tensor; packed sequences take none")
                 if attention_mask is not None and mask_type_name(mask_type) == "arbitrary":
                     raise ValueError("attention_mask is arbitrary; packed sequences take none")
-                return _layouts.packed(query, key, value, packed_seq_params, **options)
+                if group is not None and self.attention_type != "self":
+                    raise ValueError("packed cross-attention takes no context parallelism")
+                ranks = 1 if group is None else group.size()
+                return _layouts.packed(
+                    attend, query, key, value, packed_seq_params, ranks, **options
+                )
             padded_queries, hide = split_mask(attention_mask)
-            out = _layouts.sequence_first(query, key, value, hide, attention_bias, **options)
+            out = _layouts.sequence_first(
+                attend, query, key, value, hide, attention_bias, **options
+            )
         return out if padded_queries is None else _layouts.zero_padding(out, padded_queries)
 
     def _dropout_generator(self, query: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -183,9 +209,6 @@ def _make_sink(config: Any, tp_group: Any) -> Tensor | None:
 def _is_packed(params: Any) -> bool:
     if params is None:
         return False
-    _refuse_context_parallelism(
-        getattr(params, "local_cp_size", None) or 1, "packed_seq_params.local_cp_size"
-    )
     if params.qkv_format == "thd":
         return True
     has_offsets = params.cu_seqlens_q is not None or params.cu_seqlens_kv is not None
@@ -195,8 +218,3 @@ def _is_packed(params: Any) -> bool:
             "it takes 'thd', or 'sbhd' without offsets"
         )
     return False
-
-
-def _refuse_context_parallelism(size: int, name: str) -> None:
-    if size > 1:
-        raise ValueError(f"{name} got {size}; warpmax has no context parallelism, and takes 1")

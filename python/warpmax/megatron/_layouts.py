@@ -1,15 +1,20 @@
 """Attention over Megatron's two layouts: sequence first, and packed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arguments import check_optional_tensors, check_tensor, is_dtensor
-from .._attention import attend, attention_varlen
+from .._attention import packing
+
+# `_attention.attend`, or its like for a sequence that is split among ranks.
+Attend = Callable[..., Tensor]
 
 
 def sequence_first(
+    attend: Attend,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -72,24 +77,22 @@ def zero_padding(out: Tensor, padding: Tensor) -> Tensor:
     return out.masked_fill(padding.bool().flatten(1).T.unsqueeze(-1), 0)
 
 
-def packed(q: Tensor, k: Tensor, v: Tensor, params: Any, **options: Any) -> Tensor:
-    """From `[T, H, D]` to `[T, H * Dv]`. `params` is Megatron's `PackedSeqParams`."""
+def packed(
+    attend: Attend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    params: Any,
+    ranks: int,
+    deterministic: bool,
+    **options: Any,
+) -> Tensor:
+    """From `[T, H, D]` to `[T, H * Dv]`. `params` describes the tokens of all `ranks`."""
     _check_rank(3, "[tokens, heads, size] when packed", query=q, key=k, value=v)
-    starts_q, used_q, longest_q = _slots(params, "q", len(q))
-    starts_k, used_k, longest_k = _slots(params, "kv", len(k))
-    out = attention_varlen(
-        q,
-        k,
-        v,
-        starts_q,
-        starts_k,
-        longest_q,
-        longest_k,
-        seqused_q=used_q,
-        seqused_k=used_k,
-        **options,
-    )
-    return out.flatten(1)
+    starts_q, used_q, longest_q = _slots(params, "q", ranks * q.shape[0])
+    starts_k, used_k, longest_k = _slots(params, "kv", ranks * k.shape[0])
+    ragged = packing(q, starts_q, starts_k, longest_q, longest_k, used_q, used_k)
+    return attend(q, k, v, options, ragged, deterministic).flatten(1)
 
 
 def _slots(params: Any, side: str, tokens: int) -> tuple[Tensor, Tensor | None, int]:

@@ -1,0 +1,96 @@
+"""Checks and times each rank's kernels and merges for a split sequence, beside one whole call."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import warpmax
+from benchmarks import timing
+from benchmarks.attention.cells import Cell
+from benchmarks.attention.checks import check_output
+from benchmarks.attention.ranks_in_turn import RanksInTurn
+from benchmarks.results import Record, argument_parser, save, table
+
+RANKS = 8
+
+
+def held_by(rank: int, whole: Tensor) -> Tensor:
+    chunks = whole.detach().chunk(2 * RANKS, 1)
+    return torch.cat([chunks[rank], chunks[-1 - rank]], 1)
+
+
+def put_together(parts: list[Tensor]) -> Tensor:
+    early, late = zip(*(part.chunk(2, 1) for part in parts), strict=True)
+    return torch.cat([*early, *reversed(late)], 1)
+
+
+def peak_bytes(work: timing.Work) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return int(torch.cuda.max_memory_allocated() - before)
+
+
+def measure(cell: Cell) -> Record:
+    inputs = cell.inputs("cuda")
+    qkv = [leaf.requires_grad_() for leaf in inputs.leaves()]
+    forward = partial(warpmax.attention, *qkv, causal=True)
+    out = forward()
+    grad = torch.randn_like(out)
+    backward = partial(torch.autograd.grad, out, qkv, grad, retain_graph=True)
+
+    ranks = range(RANKS)
+    parts = [[held_by(rank, t) for t in qkv] for rank in ranks]
+    turns = RanksInTurn(parts, "zigzag", {"causal": True}, {})
+    forwards = [partial(turns.forward, rank) for rank in ranks]
+    results = [work() | {"grad_out": held_by(rank, grad)} for rank, work in enumerate(forwards)]
+    sums = turns.zero_sums()
+    backwards = [partial(turns.backward, rank, results[rank], sums) for rank in ranks]
+    found = [[result["out"] for result in results], [work()["grad_q"] for work in backwards]]
+    found += [[pair[side] for pair in sums] for side in range(2)]
+    check_output("the split call", inputs, put_together(found[0]))
+    for got, want in zip(found, (out, *backward()), strict=True):
+        error = (put_together(got).float() - want).norm() / want.float().norm()
+        assert error < torch.finfo(want.dtype).eps, "the split call differs from the whole one"
+
+    seconds = partial(timing.device_seconds, calls=1, rounds=3)
+    return {
+        name: {
+            "cell": cell.label(),
+            "whole": seconds(whole),
+            "ranks": [seconds(work) for work in split],
+            "bytes": max(map(peak_bytes, split)) / parts[0][0].nbytes,
+        }
+        for name, whole, split in (
+            ("forward", forward, forwards),
+            ("backward", backward, backwards),
+        )
+    }
+
+
+def report(results: Record) -> str:
+    rows = []
+    for record in results["cells"]:
+        for direction, found in record.items():
+            share, slowest = found["whole"] / RANKS, max(found["ranks"])
+            figures = (share * 1e3, slowest * 1e3, slowest / share, found["bytes"])
+            rows.append([found["cell"], direction, *(f"{figure:.2f}" for figure in figures)])
+    times = ["An eighth of one call, ms", "Slowest rank, ms", "Ratio"]
+    header = ["Cell", "Pass", *times, "Peak memory / the rank's q"]
+    return f"Measured on {results['machine']}.\n\n{table(header, rows)}"
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    arguments = parser.parse_args()
+    if arguments.device != "cuda":
+        parser.error("this benchmark needs a GPU")
+    cells = [Cell("causal", 1, 2**17, 2**17, 16, key_heads, 128) for key_heads in (16, 2)]
+    results = {"machine": timing.machine("cuda"), "cells": [measure(cell) for cell in cells]}
+    save(arguments, "split_sequence_cuda", results, report(results))
+    print(report(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""One rank's forward and backward pass, over the keys that an exchange brings to it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._ops.attention import ATTENTION, BACKWARD
+from .._ops.op import Results
+from .._ops.options import Arguments
+from ._layout import Chunks, Layout
+from ._merge import Merge, rounded_lse
+from ._piece_call import alibi_on_diagonal, piece_arguments, summed, tokens_in, working_type
+from ._pieces import MOST_PIECES, Piece, Plan
+
+_SEED_BYTES = 8
+
+
+def chunks_of(arguments: Arguments, side: str, layout: Layout, ranks: int) -> Chunks:
+    return Chunks(
+        layout,
+        ranks,
+        arguments[side].shape[-3],
+        arguments.get(f"cu_seqlens_{side}"),
+        arguments.get(f"max_seqlen_{side}", 0),
+        arguments.get(f"seqused_{side}"),
+    )
+
+
+class _Pass:
+    def __init__(self, arguments: Arguments, layout: Layout, rank: int, ranks: int) -> None:
+        """`arguments` are those of attention's op, with this rank's q, k and v."""
+        self.arguments, self.rank, self.ranks = arguments, rank, ranks
+        self.plan = Plan(
+            chunks_of(arguments, "q", layout, ranks),
+            chunks_of(arguments, "k", layout, ranks),
+            (arguments.get("left"), arguments.get("right")),
+            "alibi_slopes" in arguments,
+        )
+
+    def _calls(self, source: int, k: Tensor, v: Tensor) -> Iterator[tuple[Piece, Arguments]]:
+        first = (self.rank * self.ranks + source) * MOST_PIECES
+        for index, piece in enumerate(self.plan.pieces(self.rank, source), first):
+            yield piece, piece_arguments(self.arguments, piece, k, v, index)
+
+
+class Forward(_Pass):
+    def __init__(self, arguments: Arguments, layout: Layout, rank: int, ranks: int) -> None:
+        super().__init__(arguments, layout, rank, ranks)
+        self._merge = Merge(arguments["q"], arguments["v"])
+
+    def visit(self, source: int, k: Tensor, v: Tensor) -> None:
+        for piece, arguments in self._calls(source, k, v):
+            found = ATTENTION(arguments | {"wants_lse": True})
+            lse, residual = found["lse"], found["lse_residual"]
+            if "seed" in arguments:  # then it is flat, and starts with a copy of the seed
+                residual = residual.narrow(0, _SEED_BYTES // lse.itemsize, lse.numel()).view_as(lse)
+            true_lse = lse.double() + alibi_on_diagonal(self.arguments, piece)
+            self._merge.add(piece.queries, found["out"], true_lse, residual)
+
+    def results(self) -> Results:
+        lse, residual = self._merge.lse()
+        out = self._merge.out.to(self.arguments["q"].dtype)
+        return {"out": out, "lse": lse, "lse_residual": residual}
+
+
+class Backward(_Pass):
+    """Given the merged `out` and `lse`, a piece's kernel finds its own share of each gradient."""
+
+    def __init__(self, arguments: Arguments, layout: Layout, rank: int, ranks: int) -> None:
+        super().__init__(arguments, layout, rank, ranks)
+        q = arguments["q"]
+        self._grad_q = q.new_zeros(q.shape, dtype=working_type(q))
+        self._sink_rows = torch.zeros_like(arguments["lse"]) if "sink" in arguments else None
+
+    def visit(self, source: int, k: Tensor, v: Tensor) -> list[Tensor]:
+        """Gives this rank's share of the gradients of `k` and `v`."""
+        of_k, of_v = [], []
+        for piece, arguments in self._calls(source, k, v):
+            found = BACKWARD(arguments | self._rows(piece))
+            tokens_in(piece.queries, self._grad_q).add_(found["grad_q"])
+            of_k.append((piece.keys, found["grad_k"]))
+            of_v.append((piece.keys, found["grad_v"]))
+            if self._sink_rows is not None and piece.side == 0:
+                tokens_in(piece.queries, self._sink_rows, -1).add_(found["sink_rows"])
+        return [summed(of_k, k), summed(of_v, v)]
+
+    def _rows(self, piece: Piece) -> Arguments:
+        rows: Arguments = {
+            name: tokens_in(piece.queries, self.arguments[name], 1 if "out" in name else -1)
+            for name in ("out", "grad_out", "lse", "lse_residual", "grad_lse")
+            if name in self.arguments
+        }
+        if isinstance(alibi := alibi_on_diagonal(self.arguments, piece), Tensor):
+            lse, residual = rows["lse"], rows["lse_residual"]
+            rows["lse"], rows["lse_residual"] = rounded_lse(lse - alibi, residual, lse.dtype)
+        return rows
+
+    def results(self, grad_k: Tensor, grad_v: Tensor) -> Results:
+        dtype = self.arguments["q"].dtype
+        gradients = {"grad_q": self._grad_q, "grad_k": grad_k, "grad_v": grad_v}
+        return {name: t.to(dtype) for name, t in gradients.items()} | {"sink_rows": self._sink_rows}
