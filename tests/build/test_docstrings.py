@@ -11,8 +11,14 @@ import torch
 import warpmax
 from warpmax.megatron import _patch
 
-SURFACES = ("flash_attn", "megatron", "raw")
-EXPORTS = [(surface, name) for surface in SURFACES for name in getattr(warpmax, surface).__all__]
+SURFACES = (
+    "flash_attn",
+    "flash_attn.bert_padding",
+    "flash_attn.layers.rotary",
+    "megatron",
+    "raw",
+)
+EXPORTS = [(surface, name) for surface in SURFACES for name in attrgetter(surface)(warpmax).__all__]
 DOCUMENTED = [
     *warpmax.__all__,
     *map(".".join, EXPORTS),

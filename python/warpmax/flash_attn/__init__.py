@@ -1,4 +1,4 @@
-"""flash-attn 2's functions, with its names, argument order and conventions.
+"""flash-attn 2's modules and functions, with its names, argument order and conventions.
 
 The causal rule and `window_size` are bottom-right. A negative window bound and a softcap of 0
 mean none. With `return_attn_probs` each returns `(out, lse, probs)`; see `flash_attn_func`.
@@ -10,14 +10,20 @@ Example:
     torch.Size([2, 16, 4, 64])
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from . import bert_padding as bert_padding
+from . import layers as layers
+from . import ops as ops
+from .flash_attn_interface import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 
-from torch import Tensor
-
-from .. import _arguments, _attention
-from . import _signed_probs
+# The release of flash-attn whose signatures these are. Its users choose their arguments by it.
+__version__ = "2.8.3"
 
 __all__ = [
     "flash_attn_func",
@@ -27,244 +33,3 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
 ]
-
-
-def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """Attention over `[B, S, H, D]`; k and v may have fewer heads.
-
-    Returns:
-        `out`, or with `return_attn_probs` the tuple `(out, lse, probs)`. `lse` is `[B, H, Sq]`.
-        `probs` is `[B, H, Sq, Sk]`, from before dropout and negated where dropped. It is meant for
-        tests, and as in flash-attn it is empty without dropout.
-
-    Example:
-        >>> q = k = torch.zeros(1, 2, 1, 4)
-        >>> v = torch.tensor([2.0, 4.0]).view(1, 2, 1, 1)
-        >>> flash_attn_func(q, k, v, causal=True).flatten()
-        tensor([2., 3.])
-    """
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    flags = deterministic, return_attn_probs
-    return _attend(q, k, v, {}, options, dropout_p, *flags, _signed_probs.dense)
-
-
-def flash_attn_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """`flash_attn_func` with k and v stacked as `[B, Sk, 2, Hk, D]`.
-
-    Example:
-        >>> flash_attn_kvpacked_func(torch.randn(1, 3, 4, 8), torch.randn(1, 5, 2, 2, 8)).shape
-        torch.Size([1, 3, 4, 8])
-    """
-    k, v = _unstacked(kv, "kv", "batch", "tokens")
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_func(q, k, v, *options, deterministic, return_attn_probs)
-
-
-def flash_attn_qkvpacked_func(
-    qkv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """`flash_attn_func` with q, k and v stacked as `[B, S, 3, H, D]`.
-
-    Example:
-        >>> flash_attn_qkvpacked_func(torch.randn(1, 5, 3, 4, 8), causal=True).shape
-        torch.Size([1, 5, 4, 8])
-    """
-    q, k, v = _unstacked(qkv, "qkv", "batch", "tokens")
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_func(q, k, v, *options, deterministic, return_attn_probs)
-
-
-def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    block_table: None = None,
-) -> Any:
-    """`flash_attn_func` over sequences packed end to end as `[total, H, D]`.
-
-    `lse` is `[H, total_q]` and `probs` is `[B, H, max_seqlen_q, max_seqlen_k]`. A `block_table`
-    raises.
-
-    Example:
-        >>> q = k = torch.zeros(3, 1, 4)
-        >>> v = torch.tensor([2.0, 4.0, 7.0]).view(3, 1, 1)
-        >>> offsets = torch.tensor([0, 2, 3], dtype=torch.int32)
-        >>> flash_attn_varlen_func(q, k, v, offsets, offsets, 2, 2).flatten()
-        tensor([3., 3., 7.])
-    """
-    if block_table is not None:
-        raise ValueError("block_table got a value; it takes None, as warpmax has no paged cache")
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    longest = _arguments.unwrapped(max_seqlen_q), _arguments.unwrapped(max_seqlen_k)
-    packing = _attention.packing(q, cu_seqlens_q, cu_seqlens_k, *longest)
-    probabilities = functools.partial(_signed_probs.ragged, **packing)
-    flags = deterministic, return_attn_probs
-    return _attend(q, k, v, packing, options, dropout_p, *flags, probabilities)
-
-
-def flash_attn_varlen_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """`flash_attn_varlen_func` with k and v stacked as `[total_k, 2, Hk, D]`.
-
-    Example:
-        >>> q, kv = torch.randn(5, 4, 8), torch.randn(5, 2, 2, 8)
-        >>> offsets = torch.tensor([0, 2, 5], dtype=torch.int32)
-        >>> flash_attn_varlen_kvpacked_func(q, kv, offsets, offsets, 3, 3).shape
-        torch.Size([5, 4, 8])
-    """
-    k, v = _unstacked(kv, "kv", "tokens")
-    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    arguments = *packing, *options, deterministic, return_attn_probs
-    return flash_attn_varlen_func(q, k, v, *arguments)
-
-
-def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor,
-    cu_seqlens: Tensor,
-    max_seqlen: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """`flash_attn_varlen_func` with q, k and v stacked as `[total, 3, H, D]`.
-
-    Example:
-        >>> offsets = torch.tensor([0, 2, 5], dtype=torch.int32)
-        >>> flash_attn_varlen_qkvpacked_func(torch.randn(5, 3, 4, 8), offsets, 3).shape
-        torch.Size([5, 4, 8])
-    """
-    q, k, v = _unstacked(qkv, "qkv", "tokens")
-    packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    arguments = *packing, *options, deterministic, return_attn_probs
-    return flash_attn_varlen_func(q, k, v, *arguments)
-
-
-def _options(
-    scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
-    alibi_slopes: Tensor | None,
-) -> dict[str, Any]:
-    """flash-attn's extension takes whatever converts to a flag or a number, tensors too."""
-    is_sequence = hasattr(window_size, "__len__") and getattr(window_size, "ndim", 1) == 1
-    if not is_sequence or len(window_size) != 2:
-        raise TypeError(f"window_size got {window_size!r}; it takes a pair (left, right)")
-    left, right = (
-        _arguments.integer(_arguments.unwrapped(window_size[side]), "window_size")
-        for side in (0, 1)
-    )
-    softcap = _arguments.number(_arguments.unwrapped(softcap), "softcap")
-    return {
-        "scale": _arguments.unwrapped(scale),
-        "causal": bool(causal),
-        "window": (None if left < 0 else left, None if right < 0 else right),
-        "softcap": None if softcap <= 0 else softcap,
-        # flash-attn takes slopes that require a gradient, and gives them none.
-        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
-    }
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    packing: dict[str, Any],
-    options: dict[str, Any],
-    dropout_p: float,
-    deterministic: bool,
-    return_attn_probs: bool,
-    probabilities: Callable[..., Tensor],
-) -> Any:
-    dropout_p = _arguments.number(_arguments.unwrapped(dropout_p), "dropout_p")
-    if 0 < dropout_p < 1:  # as flash-attn does, though both drop at a rate that is rounded
-        packing = {**packing, "dropout_scale": 1 / (1 - dropout_p)}
-    attend = functools.partial(
-        _attention.attend,
-        q,
-        k,
-        v,
-        {**options, "dropout_p": dropout_p},
-        packing,
-        bool(deterministic),
-    )
-    if not return_attn_probs:
-        return attend()
-    return _signed_probs.beside(
-        lambda: attend(return_lse=True), lambda: probabilities(q, k, options=options), q, dropout_p
-    )
-
-
-def _unstacked(stacked: Tensor, name: str, *leading: str) -> tuple[Tensor, ...]:
-    """One tensor for each letter of `name`."""
-    _arguments.check_tensor(stacked, name)
-    if stacked.dim() != len(leading) + 3 or stacked.shape[-3] != len(name):
-        raise ValueError(
-            f"{name} got shape {list(stacked.shape)}; "
-            f"it takes [{', '.join(leading)}, {len(name)}, heads, size]"
-        )
-    return stacked.unbind(-3)

@@ -45,6 +45,7 @@ def ragged(
     max_seqlen_q: int,
     max_seqlen_k: int,
     options: dict[str, Any],
+    seqused_k: Tensor | None = None,
 ) -> Tensor:
     """Each sequence's probabilities, in the top left corner of its own matrix."""
     batch = len(cu_seqlens_q) - 1
@@ -53,6 +54,8 @@ def ragged(
     spans = (itertools.pairwise(offsets.tolist()) for offsets in (cu_seqlens_q, cu_seqlens_k))
     for index, (rows, columns) in enumerate(zip(*spans, strict=True)):
         queries, keys = q[slice(*rows)][:max_seqlen_q], k[slice(*columns)][:max_seqlen_k]
+        if seqused_k is not None:
+            keys = keys[: int(seqused_k[index].clamp_min(0))]
         own = {} if slopes is None else {"alibi_slopes": slopes.expand(batch, -1)[index]}
         own_probs = dense(queries[None], keys[None], options | own)[0]
         probs[index, :, : len(queries), : len(keys)] = own_probs

@@ -1,0 +1,3 @@
+"""flash-attn's layers."""
+
+from . import rotary as rotary

@@ -1,0 +1,3 @@
+"""flash-attn's ops other than attention."""
+
+from . import triton as triton

@@ -1,0 +1,3 @@
+"""What flash-attn writes in Triton, under its names. None of it needs Triton here."""
+
+from . import rotary as rotary
