@@ -17,6 +17,7 @@ def register() -> None:
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
 
+        from . import _model_hook
         from ._forward import attention_forward
         from ._make_mask import make_mask
     except ImportError as error:
@@ -28,3 +29,4 @@ def register() -> None:
     AttentionInterface.register("warpmax", attention_forward)
     # Without a mask function, transformers drops the padding and says nothing.
     AttentionMaskInterface.register("warpmax", make_mask)
+    _model_hook.install()

@@ -17,6 +17,7 @@ from ._packing import (
     attends_over_text,
     check_counts_padding,
     given_documents,
+    in_every_row,
     marking_positions,
     packed_by,
     shared_by_layers,
@@ -43,12 +44,13 @@ def attention_forward(
     deterministic: bool | None = None,
     output_attentions: bool | None = None,
     sinks: Tensor | None = None,
+    offsets_of_each_row: bool = False,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From `[B, H, S, D]` to `[B, S, H, D]`, and the attention maps if they are wanted.
 
     As for "eager", a mask says all that is hidden. Only without one do `is_causal` and
-    `sliding_window` count.
+    `sliding_window` count. `offsets_of_each_row` comes from a tower's layer; see `_towers`.
     """
     refuse_context_parallelism(query)
     uses = layer_uses(module)
@@ -68,8 +70,11 @@ def attention_forward(
     window: Window = (None, None)
     align: Align = "bottom_right"
     hide = None
-    has_own_offsets = "cu_seq_lens_q" in uses.passed or attends_over_text(module)
-    given = documents = given_documents(others, q, k) if has_own_offsets else None
+    is_own = offsets_of_each_row or "cu_seq_lens_q" in uses.passed or attends_over_text(module)
+    given = given_documents(others, q, k) if is_own else None
+    if given is not None and offsets_of_each_row and batch > 1:
+        given = in_every_row(given, batch, queries)
+    documents = given
     has_no_mask = attention_mask is None
     if attention_mask is None:
         if is_causal is None:

@@ -8,6 +8,8 @@ from types import FunctionType
 from typing import NamedTuple
 
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+FLASH_QUESTION = "is_flash_attention_requested"
+OFFSET_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class Uses(NamedTuple):
@@ -98,25 +100,49 @@ def _attributes_read(node: ast.AST, layer: str) -> list[str]:
     return []
 
 
-def _passed_by(method: FunctionType) -> Iterator[str]:
+def _passed_by(method: FunctionType) -> set[str]:
+    _, others = _attention_calls(list(_nodes(method)))
+    return {keyword.arg for call in others for keyword in call.keywords if keyword.arg}
+
+
+def gives_offsets_to_flash(method: object) -> bool:
+    """Whether its only question about flash attention is whether to add offsets to its one call."""
+    if not inspect.isfunction(method) or not inspect.isfunction(method := inspect.unwrap(method)):
+        return False
+    if not {REGISTRY, FLASH_QUESTION} <= set(method.__code__.co_names):
+        return False
     nodes = list(_nodes(method))
+    questions = [node for node in nodes if isinstance(node, ast.Name) and node.id == FLASH_QUESTION]
+    tests = [ast.unparse(node.test) for node in nodes if isinstance(node, ast.If)]
+    for_flash, others = _attention_calls(nodes)
+    if len(questions) != 1 or f"{FLASH_QUESTION}(self.config)" not in tests or len(for_flash) != 1:
+        return False
+    given = {ast.unparse(k) if k.arg is None else k.arg for k in for_flash[0].keywords}
+    added = {name for name in given if not name.startswith("**")} - _passed_by(method)
+    passes_on = f"**{_parameters(method)[1]}" in given
+    return bool(others) and passes_on and added == set(OFFSET_KEYWORDS)
+
+
+def _attention_calls(nodes: list[ast.AST]) -> tuple[list[ast.Call], list[ast.Call]]:
+    """Those that run only for flash attention, and the others."""
     aliases = {
         ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
         for node in nodes
         if isinstance(node, ast.Assign | ast.AnnAssign) and REGISTRY in ast.unparse(node)
     }
     for_flash = {inner for node in nodes for inner in _flash_branch(node)}
-    for node in nodes:
-        if isinstance(node, ast.Call) and node not in for_flash:
-            called = ast.unparse(node.func)
-            if called in aliases or REGISTRY in called:
-                yield from (keyword.arg for keyword in node.keywords if keyword.arg)
+    calls = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Call)
+        and ((called := ast.unparse(node.func)) in aliases or REGISTRY in called)
+    ]
+    return [c for c in calls if c in for_flash], [c for c in calls if c not in for_flash]
 
 
 def _flash_branch(node: ast.AST) -> list[ast.AST]:
-    """What runs only for flash attention, and so never for warpmax."""
     match node:
-        case ast.If(ast.Call(ast.Name("is_flash_attention_requested")), body):
+        case ast.If(ast.Call(ast.Name(name)), body) if name == FLASH_QUESTION:
             return [inner for statement in body for inner in ast.walk(statement)]
     return []
 

@@ -40,6 +40,14 @@ def given_documents(keywords: dict[str, Any], q: Tensor, k: Tensor) -> Documents
     return Documents(offsets_q, offsets_k, longest_q, longest_k).to(q.device)
 
 
+def in_every_row(documents: Documents, batch: int, tokens: int) -> Documents:
+    """A tower's loop cuts all rows at the same offsets."""
+    firsts = torch.arange(batch, device=documents.offsets_q.device)[:, None] * tokens
+    ends = (firsts + documents.offsets_q[1:]).flatten()
+    offsets = torch.nn.functional.pad(ends, (1, 0))
+    return documents._replace(offsets_q=offsets, offsets_k=offsets)
+
+
 def check_counts_padding(documents: Documents, tokens: int) -> None:
     """flash-attn's offsets leave the padding out, and would part the wrong tokens."""
     if not is_tracing(documents.offsets_q) and (last := int(documents.offsets_q[-1])) != tokens:

@@ -9,18 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ._layer_source import Uses, uses_of
+from ._layer_source import OFFSET_KEYWORDS, Uses, uses_of
 
 # Read by `attention_forward` from `**others`, or already part of the mask.
-_SERVED_KEYWORDS = {
-    "cu_seq_lens_q",
-    "cu_seq_lens_k",
-    "max_length_q",
-    "max_length_k",
-    "position_ids",
-    "cache_position",
-    "use_cache",
-}
+_SERVED_KEYWORDS = {*OFFSET_KEYWORDS, "position_ids", "cache_position", "use_cache"}
 # Read by `attention_forward`, or told by the shapes of q and k.
 _SERVED_ATTRIBUTES = {"training", "sinks", "scaling", "head_dim", "num_key_value_groups"}
 # These come from the caller, so no model's code shows them.
