@@ -1,6 +1,6 @@
 Python_add_library(_C MODULE WITH_SOABI
   autograd_node.cpp back_end.cpp checks.cpp module.cpp op.cpp row_numbers.cpp score_options.cpp
-  attention/call.cpp attention/inputs.cpp attention/ops.cpp
+  attention/call.cpp attention/dropout_factors.cpp attention/inputs.cpp attention/ops.cpp
   softmax/call.cpp softmax/ops.cpp softmax/raw.cpp)
 target_include_directories(_C PRIVATE .)
 target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)  # it has no loop that -O3 would help

@@ -99,5 +99,6 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly("defaults", [](const Op& op) { return to_dict(op.defaults()); })
       .def_property_readonly("results", [](const Op& op) { return listed(op.results()); })
       .def_property_readonly("derivative", [](const Op& op) { return op.derivative(); });
+  module.def("in_forward_mode", in_forward_mode);
   bind_raw(module);
 }

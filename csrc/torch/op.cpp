@@ -27,19 +27,30 @@ c10::IValue default_of(const c10::Argument& argument) {
   }
 }
 
+bool requires_grad(const Values::Entry& entry) {
+  return entry.value.isTensor() && entry.value.toTensor().requires_grad();
+}
+
 bool needs_gradient(const Values& arguments) {
   return at::GradMode::is_enabled() &&
-         std::any_of(arguments.begin(), arguments.end(), [](const Values::Entry& entry) {
-           return entry.value.isTensor() && entry.value.toTensor().requires_grad();
-         });
+         std::any_of(arguments.begin(), arguments.end(), requires_grad);
+}
+
+bool covers(const Derivative& derivative, const Values& arguments) {
+  return std::none_of(arguments.begin(), arguments.end(), [&](const Values::Entry& entry) {
+    if (requires_grad(entry)) return !contains(derivative.arguments, entry.name);
+    return contains(derivative.rare_flags, entry.name) && entry.value.toBool();
+  });
 }
 
 }  // namespace
 
+bool in_forward_mode() { return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr; }
+
 bool is_transformed() {
   return c10::impl::tls_is_dispatch_key_included(
              c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
-         torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
+         in_forward_mode();
 }
 
 class Op::BoxedKernel : public c10::OperatorKernel {
@@ -100,8 +111,8 @@ Values Op::operator()(Values arguments) const {
     if (!arguments.flag(flag)) unasked = derivative_->flag_results;
     arguments.set(flag, true);
   }
-  return transformed ? dispatch(arguments)
-                     : derivative_->call_and_record(*this, arguments, unasked);
+  if (transformed || !covers(*derivative_, arguments)) return dispatch(arguments);
+  return derivative_->call_and_record(*this, arguments, unasked);
 }
 
 Values Op::without_autograd(const Values& arguments) const {

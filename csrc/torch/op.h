@@ -21,9 +21,11 @@ inline bool contains(const Names& names, Name name) {
 class Op;
 
 // An op's first derivative. It is here, and not in Python, because every training step calls it.
+// The Python package adds the gradients that are seldom wanted.
 struct Derivative {
-  Names arguments;             // those that have a gradient
-  Names results;               // likewise
+  Names arguments;             // those that it gives a gradient
+  Names results;               // those whose gradient it takes
+  Names rare_flags;            // arguments that add other results with a gradient
   const char* flag = nullptr;  // an argument that must be set for the backward pass to be possible
   Names flag_results;          // what that adds to the results
   Values (*keep)(const Values& arguments, const Values& results);
@@ -32,6 +34,9 @@ struct Derivative {
   // One of autograd_node.h's.
   Values (*call_and_record)(const Op& op, const Values& arguments, const Names& unasked);
 };
+
+// Python's own record of this misses a compiled graph, which enters the mode past it.
+bool in_forward_mode();
 
 // Under torch.func and forward mode, which need the autograd kernel that the Python package
 // registers.

@@ -1,5 +1,6 @@
 """Fused scaled, masked and causal softmax, and flash attention, for PyTorch."""
 
+from . import _derivatives as _derivatives
 from . import distributed as distributed
 from . import flash_attn as flash_attn
 from . import megatron as megatron

@@ -1,8 +1,10 @@
 """What warpmax computes, in plain PyTorch around `torch.softmax`: slow, and easy to read.
 
 It works in its input's own type, so float64 input gives the reference and other input the baseline.
+The derivatives that have no kernel run it on tiles.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ def scores(
     bias: Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
-    align: Align = "bottom_right",
+    align: Align | int = "bottom_right",
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
@@ -81,19 +83,27 @@ def attention(
     probs = probabilities(score, sink)
     if dropout_factor is not None:
         probs = probs * dropout_factor.to(probs.dtype)
+    return weighted_values(probs, v), log_sum_exp(score, sink), probs
+
+
+def log_sum_exp(score: Tensor, sink: Tensor | None = None) -> Tensor:
     score = _with_sink(score, sink)
     empty = (score == -torch.inf).all(-1)
-    lse = score.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -torch.inf)
-    return weighted_values(probs, v), lse, probs
+    return score.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -torch.inf)
+
+
+def per_head_shape(shape: Sequence[int], x: Tensor) -> tuple[int, ...]:
+    """`[H]` or `[B, H]`, as it broadcasts against the scores `x`."""
+    return (*shape, 1, 1)[max(len(shape) + 2 - x.dim(), 0) :]
 
 
 def _with_sink(score: Tensor, sink: Tensor | None) -> Tensor:
+    """The sink is `[H]`, or has one number for each row."""
     if sink is None:
         return score
-    column = _per_head(sink, score).to(score.dtype).expand(*score.shape[:-1], 1)
-    return torch.cat([score, column], -1)
+    column = _per_head(sink, score) if sink.dim() == 1 else sink[..., None]
+    return torch.cat([score, column.to(score.dtype).expand(*score.shape[:-1], 1)], -1)
 
 
 def _per_head(values: Tensor, x: Tensor) -> Tensor:
-    shape = (*values.shape, 1, 1)
-    return values.reshape(shape[max(len(shape) - x.dim(), 0) :])
+    return values.reshape(per_head_shape(values.shape, x))

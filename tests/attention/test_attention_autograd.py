@@ -62,28 +62,14 @@ def test_compiled_and_transformed_gradients(device, compiler):
     torch.testing.assert_close((samples[0][:, 0], samples[3].sum(0)), (want[0], want[3]))
 
 
-def test_other_derivatives_are_refused_and_not_lost(device):
-    q, k, v = (t.contiguous() for t in make_qkv(device, torch.float32, 1, 4, 4))
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda q: warpmax.attention(q, k, v), (q,), (q,))
-    out, probs = warpmax.attention(q.requires_grad_(), k, v, return_probs=True)
-    with pytest.raises(NotImplementedError, match="probs"):
-        probs.square().sum().backward(retain_graph=True)
-    (grad,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        grad.sum().backward()
-
-
-def test_tangents_are_refused_in_both_passes(device):
+def test_an_eager_call_takes_a_tangent_in_its_backward_pass(device):
     q, k, v, *_ = learnt_inputs(device)
-    out = warpmax.attention(q, k, v)
+    out, step = warpmax.attention(q, k, v), torch.randn_like(q)
+    (want,) = torch.autograd.grad(out, q, step, retain_graph=True)
     with forward_ad.dual_level():
         assert torch.equal(warpmax.attention(q, k, v), out)
-        dual = forward_ad.make_dual(q.detach(), q.detach())
-        with pytest.raises(NotImplementedError, match="jvp"):
-            warpmax.attention(dual, k, v)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.autograd.grad(out, q, dual)
+        (got,) = torch.autograd.grad(out, q, forward_ad.make_dual(q.detach(), step))
+        torch.testing.assert_close(forward_ad.unpack_dual(got).tangent, want)
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,6 @@ def check(function, arguments, device, error, message):
         ({"bias": Z(7).half()}, TypeError, "bias got torch.float16"),
         ({"bias": Z(7, 5)}, ValueError, "must broadcast to the scores' shape [2, 4, 5, 7]"),
         ({"sink": Z(2)}, ValueError, "sink got shape [2]"),
-        (
-            {"alibi_slopes": Z(4, requires_grad=True)},
-            ValueError,
-            "alibi_slopes requires a gradient",
-        ),
         ({"scale": float("inf")}, ValueError, "scale got inf"),
         ({"softcap": 0}, ValueError, "softcap got 0"),
         ({"window": (-1, 0)}, ValueError, "window got the bound -1"),

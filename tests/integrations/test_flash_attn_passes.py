@@ -178,6 +178,14 @@ def test_bad_input_of_the_backward_pass(change, error, message):
         backward(x, x, x, x, x, torch.zeros(1, 2, 5), **change)
 
 
+def test_the_backward_pass_refuses_to_be_differentiated():
+    x = torch.randn(1, 5, 2, 8, requires_grad=True)
+    dq = torch.empty_like(x)
+    backward(x, x, x, x, x, torch.zeros(1, 2, 5), dq=dq)
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        dq.sum().backward()
+
+
 def test_bad_input_of_the_forward_pass():
     qkv = [t[0] for t in make_qkv("cpu", torch.float32, 1, 100, 150)]
     with pytest.raises(ValueError, match="no paged cache"):

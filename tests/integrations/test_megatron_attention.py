@@ -290,12 +290,14 @@ def test_changing_a_saved_tensor_raises(device, changed):
         out.sum().backward()
 
 
-def test_a_second_derivative_raises(device):
-    inputs = qkv(device)
-    loss = layer(device)(*inputs, None).sum()
-    (grad,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        grad.sum().backward()
+def test_forward_mode_and_the_second_derivative(device):
+    inputs, attention = [t.detach().double().requires_grad_() for t in qkv(device)], layer(device)
+
+    def function(*inputs):
+        return attention(*inputs, None)
+
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
 def test_every_way_to_call_it_agrees(device):

@@ -130,6 +130,13 @@ def test_attention_maps(device, attention_calls, kind, packed):
     got, want = (model(**inputs, output_attentions=True).attentions for model in (ours, eager))
     assert len(got) == len(attention_calls) == LAYERS
     torch.testing.assert_close(got, want)
+    (grad,), (exact,) = (
+        torch.autograd.grad(
+            maps[-1][..., -1, :].square().sum(), model.get_input_embeddings().weight
+        )
+        for maps, model in ((got, ours), (want, eager))
+    )
+    torch.testing.assert_close(grad, exact, rtol=0, atol=2e-5 * exact.abs().max().item())
     ours(**inputs, output_hidden_states=True)
     assert [call.wants_probs for call in attention_calls] == [True] * LAYERS + [False] * LAYERS
 

@@ -16,6 +16,7 @@ from guard_bands import differentiate
 from random_cases import TUNED_SIZES
 
 import warpmax
+from warpmax import _reference
 
 # In vectors: each shape of softmax/plan/plan.h in one warp, then in a block, and a cluster.
 ROW_VECTORS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 288, 2048]
@@ -141,9 +142,16 @@ def attention_calls(device, dtype):
     dense_calls(device, dtype, 1, 2, 2504, 8, 2, (128, 128), [False])  # packed heads, split keys
 
 
+def through_probs(q, k, v, **options):
+    """Attention's result, by a way whose gradient writes out dropout's mask."""
+    probs = warpmax.attention(q, k, v, **options, return_probs=True)[1]
+    return _reference.weighted_values(probs, v)
+
+
 def odd_size_calls(device, dtype):
     grad, qkv = tokens(device, dtype, [2], 70, 75, 2, 2, (13, 50))
     launch(warpmax.attention, grad, **qkv, return_lse=True, return_probs=True)
+    launch(through_probs, grad, **qkv, dropout_p=0.1)
 
 
 def crowded_calls(device, dtype):

@@ -129,6 +129,8 @@ def attention_calls(device, dtype, check, all_loops=True):
     _dense(check, decoding, {})  # packed heads and split keys
     odd_sizes = _tokens(device, dtype, max(planes, 1), 70, 75, 2, 2, (13, 50))
     _dense(check, odd_sizes, {}, lambda **given: warpmax.attention(**given, return_probs=True)[0])
+    if not tuned:
+        _dense(check, odd_sizes, {"dropout_p": 0.1}, every_kernel.through_probs)
 
 
 def race_calls(device, dtype, check):

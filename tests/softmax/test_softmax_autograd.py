@@ -1,5 +1,7 @@
 """Derivatives against finite differences, and what autograd keeps."""
 
+import functools
+
 import pytest
 import torch
 from accuracy import randn, random_mask
@@ -7,6 +9,7 @@ from torch._dynamo import compiled_autograd
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import warpmax
+from warpmax import _reference
 
 OPTIONS = {
     "plain": {},
@@ -34,22 +37,53 @@ def test_first_and_second_derivatives(device, name, bias_shape, with_sink):
     sink = leaf(2, device=device) if with_sink else None
     hide = random_mask(2, 3, 4, device=device, share=0.2)
     hide[0, 1] = True
-    slopes = torch.tensor([0.1, 0.4], device=device)
+    inputs = x, bias, sink, leaf(2, device=device)
 
-    def function(x, bias, sink):
+    def function(x, bias, sink, slopes):
         torch.manual_seed(0)
         return warpmax.softmax(
             x, bias=bias, sink=sink, hide=hide, alibi_slopes=slopes, **OPTIONS[name]
         )
 
-    assert gradcheck(function, (x, bias, sink))
-    assert gradgradcheck(function, (x, bias, sink), fast_mode=device == "cuda")
+    assert gradcheck(function, inputs, check_forward_ad=True)
+    assert gradgradcheck(function, inputs, fast_mode=device == "cuda")
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("shape", [(), (4,), (3, 4), (2, 3, 1), (2, 3, 2, 3, 4)], ids=str)
+def test_the_slopes_and_the_sink_at_any_rank(device, shape):
+    batch, heads = (1, 1, 1, 1, *shape)[-4:-2]
+    inputs = [leaf(*each, device=device) for each in (shape, (batch, heads), (heads,))]
+
+    def function(x, slopes, sink):
+        return warpmax.softmax(x, alibi_slopes=slopes, sink=sink, align="top_left")
+
+    assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("modes", ["ff", "fr", "rf", "fff", "frf", "rrf", "rfrf"])
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}], ids=str)
+def test_torch_func_nests_in_any_order(device, modes, options):
+    scores, slopes = leaf(2, 3, 4, device=device).detach(), torch.rand(2, device=device).double()
+
+    def nested(softmax):
+        def total(x):
+            return softmax(scores * x[0], alibi_slopes=slopes * x[1], **options).sin().sum()
+
+        for mode in reversed(modes):
+            total = {"f": torch.func.jacfwd, "r": torch.func.jacrev}[mode](total)
+        return total(torch.tensor([0.7, -0.4], device=device, dtype=torch.float64))
+
+    want = nested(lambda x, **given: _reference.scores(x, **given).softmax(-1))
+    torch.testing.assert_close(nested(warpmax.softmax), want)
 
 
 def test_softmax_backward_is_differentiable(device):
     y = torch.softmax(leaf(3, 5, device=device), -1).detach().requires_grad_()
     inputs = (leaf(3, 5, device=device), y)
-    assert gradcheck(lambda grad, y: warpmax.softmax_backward(grad, y, scale=0.7), inputs)
+    function = functools.partial(warpmax.softmax_backward, scale=0.7)
+    assert gradcheck(function, inputs, check_forward_ad=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -104,12 +138,14 @@ def test_saves_x_and_row_statistics(device, options):
     assert all(t.numel() <= 2 * 16 for t in saved[1:])
 
 
-def test_forward_mode_raises_and_never_drops_a_tangent(device):
-    x = randn(3, 4, device=device)
+def test_a_hidden_tangent_is_not_read_and_none_is_dropped(device):
+    x, hide = randn(3, 4, device=device), torch.arange(4, device=device) == 1
+    step = torch.randn_like(x).masked_fill(hide, torch.nan)
+    want = torch.func.jvp(lambda x: x.masked_fill(hide, -torch.inf).softmax(-1), (x,), (step,))[1]
     with forward_ad.dual_level():
-        dual = forward_ad.make_dual(x, torch.ones_like(x))
-        with pytest.raises(NotImplementedError, match="jvp"):
-            warpmax.softmax(dual)
+        dual = forward_ad.make_dual(x, step)
+        got = forward_ad.unpack_dual(warpmax.softmax(dual, hide=hide)).tangent
+        torch.testing.assert_close(got, want)
         with pytest.raises(ValueError, match="requires a gradient"):
             warpmax.softmax_(dual)
 

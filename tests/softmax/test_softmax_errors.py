@@ -83,11 +83,6 @@ BAD_SOFTMAX_ARGUMENTS = [
         "alibi_slopes got shape [4]; for scores of shape [2, 3, 4, 5] "
         "it takes [H] = [3] or [B, H] = [2, 3]",
     ),
-    (
-        {"alibi_slopes": zeros(3, requires_grad=True)},
-        ValueError,
-        "alibi_slopes requires a gradient",
-    ),
     ({"alibi_slopes": zeros(3, dtype=torch.int64)}, TypeError, "alibi_slopes got torch.int64"),
     (
         {"sink": zeros(2, 3)},

@@ -7,6 +7,7 @@
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/matrix.h"
 #include "cpu/row_scores.h"
+#include "warpmax/attention/plan/dropout_mask.h"
 
 namespace warpmax::attention::cpu_backend {
 inline namespace CPU_CAPABILITY {
@@ -136,19 +137,15 @@ class ScoreTile {
     const Dropout& dropout = args_.dropout;
     if (dropout.seed == nullptr) return;
     const uint64_t stream = dropout.stream(work_.batch, work_.head);
-    const int columns = keys_.end - keys_.begin;
-    for (int first_row = 0; first_row < rows_; first_row += kWarpRows) {
-      for (int first_column = 0; first_column < columns; first_column += kWordKeys) {
-        for (int lane = 0; lane < kLanes; ++lane) {
-          FragmentBits<kWordKeys> kept{};
-          dropout.draw(stream, work_.first_query + first_row, keys_.begin + first_column, lane,
-                       kept.word);
-          for (int e = 0; e < kWordKeys / 2; ++e) {
-            const int number = first_row + lane_row(lane, row_of(e));
-            const int column = first_column + lane_column(lane) + column_of(e);
-            if (number < rows_ && column < columns) values.row<Acc>(number)[column] *= Acc(kept[e]);
-          }
-        }
+    const auto multiply = [&](int query, int key, bool is_kept) {
+      const int number = query - work_.first_query;
+      if (number < rows_ && key < keys_.end)
+        values.row<Acc>(number)[key - keys_.begin] *= Acc(is_kept);
+    };
+    for (int query = work_.first_query; query < work_.first_query + rows_; query += kWarpRows) {
+      for (int key = keys_.begin; key < keys_.end; key += kWordKeys) {
+        for (int lane = 0; lane < kLanes; ++lane)
+          for_each_in_word(dropout, stream, query, key, lane, multiply);
       }
     }
   }

@@ -1,5 +1,7 @@
 #include "attention/launchers.h"
+#include "warpmax/attention/cuda.h"
 #include "warpmax/attention/generic/backward.cuh"
+#include "warpmax/attention/generic/dropout_mask.cuh"
 #include "warpmax/attention/generic/forward.cuh"
 #include "warpmax/attention/generic/probs.cuh"
 
@@ -37,6 +39,13 @@ cudaError_t launch_bias_gradient(const BackwardLaunch& launch) {
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   return launch_kernel(generic::dbias_kernel<T>, blocks, generic::kThreads,
                        sizeof(generic::BackwardTile<T>), launch.stream, launch.args);
+}
+
+cudaError_t write(const DropoutMask& mask, cudaStream_t stream) {
+  const int64_t blocks = ceil_div(mask.words(), generic::kMaskThreads);
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  return launch_kernel(generic::dropout_mask_kernel, blocks, generic::kMaskThreads, 0, stream,
+                       mask);
 }
 
 template cudaError_t launch_generic<float>(const Launch&);

@@ -1,4 +1,4 @@
-// The attention ops. Their vmap rules are in Python.
+// The attention ops. Higher derivatives and the vmap rules are in Python.
 #include <ATen/Context.h>
 #include <ATen/OpMathType.h>
 #include <ATen/ops/zeros_like.h>
@@ -129,9 +129,6 @@ Values keep_for_attention_backward(const Values& arguments, const Values& result
 }
 
 Values attention_gradients(const Values& kept, const Values& grads, const Names& wanted) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !grads.has("probs"),
-      "the probs of warpmax.attention have no derivative; detach them, or use warpmax.softmax");
   Values arguments = kept;
   arguments.set("grad_out",
                 grads.has("out") ? grads.tensor("out") : at::zeros_like(kept.tensor("out")));
@@ -157,7 +154,8 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
   Op::define(library, "attention", inputs + "bool wants_lse, bool wants_probs" + later,
              {"out", "lse", "lse_residual", "probs"}, attention_op,
              Derivative{{"q", "k", "v", "bias", "sink"},
-                        {"out", "lse", "probs"},
+                        {"out", "lse"},
+                        {"wants_probs"},
                         "wants_lse",
                         {"lse", "lse_residual"},
                         keep_for_attention_backward,

@@ -248,6 +248,7 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
              {"y", "stats"}, softmax_op,
              Derivative{{"x", "bias", "sink"},
                         {"y"},
+                        {},
                         nullptr,
                         {},
                         keep_for_softmax_backward,

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "warpmax/attention/plan/backward.h"
+#include "warpmax/attention/plan/dropout_mask.h"
 
 namespace warpmax::attention::cuda_backend {
 
@@ -20,5 +21,8 @@ cudaError_t forward(const Params& params, const Plan& plan, void* workspace, cud
 // and has_scores().
 cudaError_t backward(const Params& params, const Gradients& grad, const BackwardPlan& plan,
                      void* workspace, cudaStream_t stream);
+
+// For a mask with a seed, and at least one score.
+cudaError_t write(const DropoutMask& mask, cudaStream_t stream);
 
 }  // namespace warpmax::attention::cuda_backend

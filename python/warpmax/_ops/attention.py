@@ -1,4 +1,4 @@
-"""Attention's ops, with their rules for autograd, vmap and counting FLOPs."""
+"""Attention's ops, with their rules for vmap and counting FLOPs."""
 
 import functools
 from typing import Any
@@ -9,26 +9,13 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
 from .._axes import BATCH
-from . import autograd, vmap
-from .op import Op, Results, Signature
+from . import vmap
+from .op import Op, Results
 from .options import LAYOUTS, Arguments
 
 ATTENTION = Op("attention")
 BACKWARD = Op("attention_backward")
-
-
-class NoSecondDerivative:
-    def __init__(self, backward: Signature) -> None:
-        self.results = backward.results
-
-    def keep(self, arguments: Arguments, results: Results) -> Arguments:
-        return {}
-
-    def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
-        raise NotImplementedError(
-            "warpmax.attention has no second derivative; "
-            "warpmax.softmax between two matmuls has one"
-        )
+DROPOUT_FACTORS = Op("attention_dropout_factors")
 
 
 def _differs_by_batch(name: str, value: Any) -> bool:
@@ -76,8 +63,6 @@ def _flops(op: Op, of_heads: int, of_values: int, *values: Any, **_: Any) -> int
     return 2 * scores * q.shape[-2] * (of_heads * q.shape[-1] + of_values * v.shape[-1])
 
 
-autograd.register(ATTENTION, ATTENTION.native.derivative)
-autograd.register(BACKWARD, NoSecondDerivative(BACKWARD))
 vmap.register(ATTENTION, _mapped)
 vmap.register(BACKWARD, functools.partial(vmap.by_loop, BACKWARD))
 register_flop_formula(torch.ops.warpmax.attention, get_raw=True)(

@@ -37,8 +37,9 @@ class Signature:
         pairs = zip(self.defaults, values, strict=False)
         return {name: value for name, value in pairs if value is not None}
 
-    def named_results(self, values: Sequence[Any] | None) -> Results:
-        pairs = zip(self.results, values or (), strict=True)
+    def named_results(self, values: Sequence[Any] | Tensor | None) -> Results:
+        values = (values,) if isinstance(values, Tensor) else values or ()
+        pairs = zip(self.results, values, strict=True)
         return {name: value for name, value in pairs if value is not None}
 
 

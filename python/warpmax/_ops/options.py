@@ -66,10 +66,6 @@ def read_options(first: Tensor, given: Arguments, arguments: Arguments) -> Argum
             _arguments.check_operand(value, name, first)
             arguments[name] = value
 
-    if "alibi_slopes" in arguments and arguments["alibi_slopes"].requires_grad:
-        raise ValueError(
-            "alibi_slopes requires a gradient, and has none; detach it, or learn a bias="
-        )
     if 0 < arguments.get("dropout_p", 0) <= 1:
         arguments["seed"] = draw_seed(first.device)
     return arguments

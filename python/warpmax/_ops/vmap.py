@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from .op import Op, Results
+from .op import Results, Signature
 from .options import Arguments
 
 Dims = dict[str, int]  # of the arguments that are mapped
 Rule = Callable[[int, Arguments, Dims], Results]
 
 
-def register(op: Op, rule: Rule) -> None:
+def register(op: Signature, rule: Rule) -> None:
     def kernel(info: Any, dims: Any, *values: Any) -> Any:
         mapped = {name: dim for name, dim in op.named(dims).items() if isinstance(dim, int)}
         found = rule(info.batch_size, op.named(values), mapped)
@@ -24,7 +24,7 @@ def register(op: Op, rule: Rule) -> None:
     torch.library.register_vmap(op.overload, kernel)
 
 
-def by_loop(op: Op, samples: int, arguments: Arguments, dims: Dims) -> Results:
+def by_loop(op: Signature, samples: int, arguments: Arguments, dims: Dims) -> Results:
     if samples == 0:
         raise ValueError(f"vmap got no samples; with these options {op.name} takes at least one")
     found = [

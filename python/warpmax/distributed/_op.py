@@ -3,21 +3,22 @@
 Their arguments are those of attention's ops, after the group's name, the layout and the exchange.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._C._distributed_c10d import _resolve_process_group
 
-from .._ops import autograd
-from .._ops.attention import ATTENTION, BACKWARD, NoSecondDerivative
+from .._derivatives import autograd
+from .._ops import python_op
+from .._ops.attention import ATTENTION, BACKWARD
 from .._ops.op import Op, Results, Signature
 from .._ops.options import Arguments
 from ._exchanges import EXCHANGES
 from ._passes import Backward, Forward
 
-_SPLIT = ("group", "layout", "exchange")
-_library = torch.library.Library("warpmax", "FRAGMENT")
+NO_FORWARD_MODE = "warpmax.distributed.attention has no forward-mode derivative"
+_SPLIT = dict.fromkeys(("group", "layout", "exchange"), "str")
 
 
 def _define(
@@ -26,24 +27,12 @@ def _define(
     run: Callable[[Arguments, Any, Any, str], Results],
     shapes: Callable[[Arguments], Results],
 ) -> Signature:
-    name = f"distributed_{local.name}"
-    local_schema = str(local.overload._schema).partition("(")[2].partition(") ->")[0]
-    inputs = ", ".join([*(f"str {argument}" for argument in _SPLIT), local_schema])
-    _library.define(f"{name}({inputs}) -> ({', '.join(['Tensor'] * len(results))})")
-
-    def kernel(group: Any, layout: str, exchange: str, *values: Any) -> tuple[Any, ...]:
-        members = _resolve_process_group(group)
+    def kernel(arguments: Arguments) -> Results:
+        group, layout, exchange = map(arguments.pop, _SPLIT)
         with torch.no_grad():
-            found = run(local.named(values), members, layout, exchange)
-        return tuple(found.get(result) for result in results)
+            return run(arguments, _resolve_process_group(group), layout, exchange)
 
-    def fake(*values: Any) -> tuple[Any, ...]:
-        found = shapes(local.named(values[len(_SPLIT) :]))
-        return tuple(found.get(result) for result in results)
-
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"warpmax::{name}", fake, lib=_library)
-    return Signature(name, dict.fromkeys(_SPLIT) | local.defaults, results)
+    return python_op.define(f"distributed_{local.name}", _SPLIT, local, results, kernel, shapes)
 
 
 def _seed_copy(arguments: Arguments) -> Results:
@@ -67,13 +56,31 @@ def _backward(arguments: Arguments, group: Any, layout: Any, exchange: str) -> R
     return work.results(*EXCHANGES[exchange](work, arguments["k"], arguments["v"], group))
 
 
-class _Derivative:
-    results = ("out", "lse")
+class _NoDerivative:
+    def __init__(self, results: Sequence[str]) -> None:
+        self.results = results
 
+    def keep(self, arguments: Arguments, results: Results) -> Arguments:
+        return {}
+
+    def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
+        raise NotImplementedError(
+            "warpmax.distributed.attention has a second derivative only with exchange='all_to_all'"
+        )
+
+    def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+
+class _Gradients(_NoDerivative):
     def keep(self, arguments: Arguments, results: Results) -> Arguments:
         return arguments | results
 
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
+        if "alibi_slopes" in wanted:
+            raise NotImplementedError(
+                "alibi_slopes gets a gradient only with exchange='all_to_all'; detach it"
+            )
         grad_out = grads["out"] if "out" in grads else torch.zeros_like(kept["out"])
         found = DISTRIBUTED_BACKWARD.dispatch(
             kept | {"grad_out": grad_out, "grad_lse": grads.get("lse")}
@@ -90,5 +97,5 @@ DISTRIBUTED_ATTENTION = _define(
 DISTRIBUTED_BACKWARD = _define(
     BACKWARD, ["grad_q", "grad_k", "grad_v", "sink_rows"], _backward, BACKWARD.dispatch
 )
-autograd.register(DISTRIBUTED_ATTENTION, _Derivative())
-autograd.register(DISTRIBUTED_BACKWARD, NoSecondDerivative(DISTRIBUTED_BACKWARD))
+autograd.register(DISTRIBUTED_ATTENTION, _Gradients(("out", "lse")))
+autograd.register(DISTRIBUTED_BACKWARD, _NoDerivative(DISTRIBUTED_BACKWARD.results))

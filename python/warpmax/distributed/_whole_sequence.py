@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed import ProcessGroup
 from torch.distributed import _functional_collectives as collectives
 
@@ -12,13 +13,16 @@ from .._ops.options import LAYOUTS, Arguments
 from .._seeds import seed_of_part
 from .._window import outside
 from ._layout import Chunks, Layout
+from ._op import NO_FORWARD_MODE
 from ._passes import chunks_of
 
 _TOKENS, _HEADS = -3, -2  # dimensions of q, k and v, dense or packed
 
 
 def _all_to_all(parts: Tensor, group: ProcessGroup) -> Tensor:
-    """Rank `r` gets `parts[r]` of every rank. It is differentiable."""
+    """Rank `r` gets `parts[r]` of every rank. It has gradients."""
+    if forward_ad._current_level >= 0:  # the collective would drop a tangent without a word
+        raise NotImplementedError(NO_FORWARD_MODE)
     received = collectives.all_to_all_single(parts.contiguous(), None, None, group)
     return received.wait() if isinstance(received, collectives.AsyncCollectiveTensor) else received
 

@@ -6,6 +6,7 @@ is keyword-only. Like flash-attn's, they ignore autocast, under which no backwar
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -220,10 +221,24 @@ def _backward(
         # its rows' gradients are -sum(dout * out), with no further pass over those two.
         sink=lse.new_full(q.shape[-2:-1], torch.finfo(lse.dtype).max),
     )
-    results = BACKWARD(arguments)
+    results = {name: _Final.apply(result) for name, result in BACKWARD(arguments).items()}
     for name, buffer in wanted.items():
         buffer.copy_(results[f"grad_{name}"])
     return -results["sink_rows"]
+
+
+class _Final(torch.autograd.Function):
+    """The backward op's own derivative holds only where `out` and `lse` are of just these keys."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Tensor:
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        raise NotImplementedError(
+            "the low-level backward pass has no derivative; flash_attn_func has a second one"
+        )
 
 
 def _check_buffer(buffer: Tensor, of: str, like: Tensor) -> None:

@@ -1,8 +1,9 @@
 """Carries a derivative through `torch.ops`, and so through `torch.compile` and `torch.func`.
 
-A rule has `results`, the names of those that have a gradient; `keep(arguments, results)`, which
-gives what the backward pass needs; and `gradients(kept, grads, wanted)`. First derivatives are the
-extension's, whose own node carries them in ordinary eager calls.
+A rule has `results`, the names of those that have a derivative; `keep(arguments, results)`, which
+gives what the backward pass needs; `gradients(kept, grads, wanted)`; and for forward mode
+`tangents(arguments, results, tangents)`. The usual gradients are the extension's, whose own node
+carries them in ordinary eager calls.
 
 `torch.library.register_autograd` would not do, since `torch.func` refuses the Function that it
 makes. A single-level Function is what `torch.func` applies at each of its levels, as it does for
@@ -18,8 +19,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from .op import Results, Signature
-from .options import Arguments
+from .._ops.extension import native
+from .._ops.op import Results, Signature
+from .._ops.options import Arguments
 
 library = torch.library.Library("warpmax", "IMPL")
 
@@ -32,6 +34,14 @@ class Rule(Protocol):
 
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments: ...
 
+    def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results: ...
+
+
+def _parted(values: Arguments) -> tuple[Arguments, Arguments]:
+    """The tensors, which autograd must save itself, and the others."""
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    return tensors, {name: value for name, value in values.items() if name not in tensors}
+
 
 def register(op: Signature, rule: Rule) -> None:
     def below_autograd(keys: Any, values: Sequence[Any]) -> Any:
@@ -42,12 +52,15 @@ def register(op: Signature, rule: Rule) -> None:
         return call(values)
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-        results = op.named_results(output)
+        arguments, results = op.named(inputs[1:]), op.named_results(output)
         with torch._C._AutoDispatchBelowAutograd():
-            kept = rule.keep(op.named(inputs[1:]), results)
-        ctx.tensor_names = [name for name, value in kept.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*(kept.pop(name) for name in ctx.tensor_names))
-        ctx.others = kept
+            tensors, ctx.others = _parted(rule.keep(arguments, results))
+        ctx.tensor_names = list(tensors)
+        ctx.save_for_backward(*tensors.values())
+        if native.in_forward_mode():
+            tensors, others = _parted(arguments)
+            ctx.for_tangents = list(tensors), others, list(results)
+            ctx.save_for_forward(*tensors.values(), *results.values())
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(t for name, t in results.items() if name not in rule.results))
 
@@ -58,8 +71,20 @@ def register(op: Signature, rule: Rule) -> None:
         found = rule.gradients(kept, op.named_results(grads), wanted)
         return None, *(found.get(name) if needs[name] else None for name in needs)
 
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise NotImplementedError(f"warpmax.{op.name} has no forward-mode derivative, or jvp")
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        tensor_names, others, result_names = ctx.for_tangents
+        # A Function turns forward mode off here, and outer levels of `torch.func` would get zeros.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = (
+                forward_ad.unpack_dual(tensor, level=0).primal for tensor in ctx.saved_tensors
+            )
+            arguments = others | dict(zip(tensor_names, primals, strict=False))
+            results = dict(zip(result_names, primals, strict=True))
+            found = rule.tangents(arguments, results, op.named(tangents))
+            return tuple(
+                found[name].to(results[name].dtype) if name in found and name in results else None
+                for name in op.results
+            )
 
     functions: list[Any] = [forward, setup_context, backward, jvp]
     methods: dict[str, Any] = {f.__name__: staticmethod(f) for f in functions}
@@ -69,7 +94,7 @@ def register(op: Signature, rule: Rule) -> None:
 
     def kernel(keys: Any, *values: Any) -> Any:
         reverse, tangents = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
-        if not (reverse and torch._C._any_requires_grad(*values)) and forward_ad._current_level < 0:
+        if not (reverse and torch._C._any_requires_grad(*values)) and not native.in_forward_mode():
             return below_autograd(keys, values)
 
         def call(values: Sequence[Any]) -> Any:

@@ -1,0 +1,136 @@
+"""Attention's derivatives. The kernels give the usual gradients, and `by_tiles` all else.
+
+Each derivative of that op is a sum of further calls of it. The backward op is differentiated as a
+function of attention's inputs alone, and not through the rounded `out` and `lse` that it reads.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._ops.attention import ATTENTION, BACKWARD
+from .._ops.op import Results
+from .._ops.options import Arguments
+from . import autograd
+from .by_tiles import (
+    DERIVATIVE,
+    DIRECTIONS,
+    GRADS,
+    INPUTS,
+    OUTPUTS,
+    Derivative,
+    Tensors,
+    among,
+    with_prefix,
+)
+
+_FIRST = ATTENTION.native.derivative
+_INPUT_OF = dict(zip(BACKWARD.results, ("q", "k", "v", "bias", "sink"), strict=True))
+
+
+def _summed(parts: Sequence[Tensors]) -> Tensors:
+    sums: dict[str, Tensor] = {}
+    for part in parts:
+        sums |= {name: sums[name] + t if name in sums else t for name, t in part.items()}
+    return sums
+
+
+def _names(wanted: Sequence[str], prefix: str) -> list[str]:
+    return [name.removeprefix(prefix) for name in wanted if name.startswith(prefix)]
+
+
+def _sink_per_row(tensors: Arguments, q: Tensor) -> Arguments:
+    if "sink" not in tensors:
+        return tensors
+    return tensors | {"sink": tensors["sink"][:, None].expand(*q.shape[:-3], -1, q.shape[-3])}
+
+
+def _sink_per_head(gradients: Tensors) -> Tensors:
+    if "sink" not in gradients:
+        return gradients
+    return gradients | {"sink": gradients["sink"].movedim(-2, 0).flatten(1).sum(1)}
+
+
+class _OfDerivative:
+    results = DERIVATIVE.results
+
+    def keep(self, arguments: Arguments, results: Results) -> Arguments:
+        return arguments
+
+    def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
+        """The gradients of its outputs are new `grads`, and those of its gradients a direction."""
+        point, own_grads, directions = Derivative.of(kept)
+        new_grads, new_direction = among(grads, OUTPUTS), among(grads, INPUTS)
+
+        def through_both(
+            directions: list[Tensors], inputs: list[str], outputs: list[str]
+        ) -> Tensors:
+            further = Derivative(point, own_grads, [*directions, new_direction])
+            reweighted = Derivative(point, new_grads, directions)
+            return _summed([further.find([*inputs, *outputs]), reweighted.find(inputs)])
+
+        inputs = [name for name in wanted if name in INPUTS]
+        found = through_both(list(directions), inputs, _names(wanted, GRADS))
+        found = among(found, INPUTS) | with_prefix(GRADS, among(found, OUTPUTS))
+        for index, prefix in enumerate(DIRECTIONS[: len(directions)]):
+            others = [*directions[:index], *directions[index + 1 :]]
+            found |= with_prefix(prefix, through_both(others, _names(wanted, prefix), []))
+        return found
+
+    def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
+        """It is linear in `grads` and in each direction."""
+        point, grads, directions = Derivative.of(arguments)
+        stepped = [[*directions, among(tangents, INPUTS)]]
+        for index, prefix in enumerate(DIRECTIONS[: len(directions)]):
+            tangent = among(tangents, INPUTS, prefix)
+            stepped.append([*directions[:index], tangent, *directions[index + 1 :]])
+        reweighted = Derivative(point, among(tangents, OUTPUTS, GRADS), directions)
+        parts = [Derivative(point, grads, each).find(list(results)) for each in stepped]
+        return _summed([*parts, reweighted.find(list(among(results, INPUTS)))])
+
+
+class _OfAttention:
+    results = OUTPUTS
+
+    def keep(self, arguments: Arguments, results: Results) -> Arguments:
+        return _FIRST.keep(arguments, results)
+
+    def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
+        parts = [_FIRST.gradients(kept, grads, wanted)] if among(grads, _FIRST.results) else []
+        if "probs" in grads or "alibi_slopes" in wanted:
+            point = Derivative.of(_sink_per_row(kept, kept["q"])).point
+            of_probs = Derivative(point, among(grads, ["probs"]), []).find(wanted)
+            slopes = [name for name in wanted if name == "alibi_slopes"]
+            of_others = Derivative(point, among(grads, _FIRST.results), []).find(slopes)
+            parts += [_sink_per_head(of_probs), of_others]
+        return _summed(parts)
+
+    def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
+        q = arguments["q"]
+        direction = among(_sink_per_row(tangents, q), INPUTS)
+        derivative = Derivative(_sink_per_row(arguments, q), {}, [direction])
+        return derivative.find(list(among(results, OUTPUTS)))
+
+
+class _OfBackward:
+    results = BACKWARD.results
+
+    def keep(self, arguments: Arguments, results: Results) -> Arguments:
+        return {name: value for name, value in arguments.items() if name not in OUTPUTS}
+
+    def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
+        renamed = {_INPUT_OF[name]: grad for name, grad in grads.items()}
+        found = _OfDerivative().gradients(_sink_per_row(kept, kept["q"]), renamed, wanted)
+        return _sink_per_head(found)
+
+    def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
+        q, renamed = arguments["q"], {_INPUT_OF[name]: t for name, t in results.items()}
+        found = _OfDerivative().tangents(
+            _sink_per_row(arguments, q), renamed, _sink_per_row(tangents, q)
+        )
+        return {name: found[of] for name, of in _INPUT_OF.items() if of in found}
+
+
+autograd.register(ATTENTION, _OfAttention())
+autograd.register(BACKWARD, _OfBackward())
+autograd.register(DERIVATIVE, _OfDerivative())
