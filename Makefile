@@ -129,9 +129,11 @@ compile-sm80: needs-build
 	ninja -C build/sm80 -j $(jobs) $$(ninja -C build/sm80 -t targets all | \
 	  grep -oE '^[^:]*_nv_bfloat16\.cu\.o')
 
+# Naming the installed PyTorch keeps torchvision from replacing it with the newest.
 needs-%: $(python)
 	$(call step,Installing what $* needs)
-	$(python) -m pip install --quiet --requirement requirements/$*.txt
+	$(python) -m pip install --quiet --requirement requirements/$*.txt \
+	  $$($(python) -m pip list --format=freeze | grep '^torch==')
 
 $(python):
 	$(call step,Creating $(VENV))

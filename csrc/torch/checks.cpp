@@ -5,7 +5,6 @@
 #include <algorithm>
 
 namespace warpmax::ops {
-namespace {
 
 bool is_floating(at::ScalarType type) {
   return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
@@ -20,8 +19,6 @@ bool broadcasts(c10::SymIntArrayRef shape, c10::SymIntArrayRef scores) {
   }
   return true;
 }
-
-}  // namespace
 
 std::string name_of(at::ScalarType type) {
   return "torch." + std::string(c10::getDtypeNames(type).first);

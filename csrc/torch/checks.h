@@ -13,6 +13,15 @@ inline bool known_equal(const c10::SymInt& a, const c10::SymInt& b) {
   return TORCH_GUARD_OR_FALSE(a.sym_eq(b));
 }
 
+inline bool known_at_least(const c10::SymInt& a, const c10::SymInt& b) {
+  return TORCH_GUARD_OR_FALSE(a.sym_ge(b));
+}
+
+// Of the four types that the kernels take.
+bool is_floating(at::ScalarType type);
+
+bool broadcasts(c10::SymIntArrayRef shape, c10::SymIntArrayRef scores);
+
 std::string name_of(at::ScalarType type);
 
 void check_device(const Tensor& tensor, const char* name, at::Device device);

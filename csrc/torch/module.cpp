@@ -7,6 +7,7 @@
 
 #include "op.h"
 #include "softmax/raw.h"
+#include "switch/overrides.h"
 
 namespace warpmax::ops {
 namespace {
@@ -23,7 +24,8 @@ c10::IValue from_python(py::handle object) {
   if (PyLong_Check(pointer) != 0) return object.cast<int64_t>();
   if (THPDtype_Check(pointer)) return reinterpret_cast<THPDtype*>(pointer)->scalar_type;
   if (THPVariable_Check(pointer)) return THPVariable_Unpack(pointer);
-  if (PyTuple_Check(pointer) != 0) return object.cast<std::vector<c10::SymInt>>();
+  if (PyTuple_Check(pointer) != 0 || PyList_Check(pointer) != 0)
+    return object.cast<std::vector<c10::SymInt>>();
   if (torch::is_symint(object)) return object.cast<c10::SymInt>();
   return py::float_(py::reinterpret_borrow<py::object>(object)).cast<double>();
 }
@@ -101,4 +103,5 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly("derivative", [](const Op& op) { return op.derivative(); });
   module.def("in_forward_mode", in_forward_mode);
   bind_raw(module);
+  bind_switch(module);
 }

@@ -16,12 +16,14 @@ from ._softmax import (
     softmax_,
     softmax_backward,
 )
+from ._switch import enable
 
 __version__ = "0.2.0"
 
 __all__ = [
     "attention",
     "attention_varlen",
+    "enable",
     "scaled_dot_product_attention",
     "scaled_masked_softmax",
     "scaled_softmax",

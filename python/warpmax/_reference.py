@@ -52,7 +52,8 @@ def probabilities(score: Tensor, sink: Tensor | None = None) -> Tensor:
     """Softmax over the last dimension, with zeros where `score` is -inf."""
     rows = _with_sink(torch.atleast_1d(score), sink)
     hidden = rows == -torch.inf
-    y = torch.softmax(rows.masked_fill(hidden.all(-1, keepdim=True), 0), -1).masked_fill(hidden, 0)
+    rows = rows.masked_fill(hidden.all(-1, keepdim=True), 0)
+    y = torch._softmax(rows, -1, False).masked_fill(hidden, 0)  # the switch takes torch.softmax
     return (y if sink is None else y[..., :-1]).reshape(score.shape)
 
 

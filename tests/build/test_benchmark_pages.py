@@ -10,6 +10,7 @@ from benchmarks import results
 NAMES = [
     "megatron_cuda",
     "split_sequence_cuda",
+    "switch_cuda",
     "training_cuda",
     *(
         f"{name}_{device}"

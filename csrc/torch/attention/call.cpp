@@ -1,6 +1,7 @@
 #include "attention/call.h"
 
 #include "back_end.h"
+#include "checks.h"
 #include "cpu/attention/entry.h"
 #ifdef WARPMAX_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -33,10 +34,7 @@ View scores_of(const Tensor& tensor) { return view_of(tensor, {kKey, kQuery, kHe
 // The same numbers with an adjacent last dimension, padded with zeros to `size`. What was
 // broadcast stays so.
 Tensor copied(const Tensor& tensor, int64_t size) {
-  Tensor own = tensor;
-  for (int64_t dim = 0; dim + 1 < own.dim(); ++dim) {
-    if (own.stride(dim) == 0 && own.size(dim) > 1) own = own.narrow(dim, 0, 1);
-  }
+  const Tensor own = unexpanded(tensor, tensor.dim() - 1);
   at::DimVector shape(own.sizes());
   shape.back() = size;
   const Tensor copy = size == own.size(-1) ? own.new_empty(shape) : own.new_zeros(shape);
@@ -133,6 +131,14 @@ void launch_backward(const attention::Params& params, const attention::Gradients
 }
 
 }  // namespace
+
+Tensor unexpanded(Tensor tensor, int64_t dims) {
+  for (int64_t dim = 0; dim < dims; ++dim) {
+    if (known_equal(tensor.sym_stride(dim), 0) && known_at_least(tensor.sym_size(dim), 2))
+      tensor = tensor.narrow(dim, 0, 1);
+  }
+  return tensor;
+}
 
 AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArrayRef scores)
     : inputs_(std::move(inputs)), options_(std::move(options)) {

@@ -6,6 +6,9 @@
 
 namespace warpmax::ops {
 
+// With a size of 1 where its first `dims` dimensions were broadcast.
+Tensor unexpanded(Tensor tensor, int64_t dims);
+
 // All but `out` may be undefined.
 struct AttentionResults {
   Tensor out;

@@ -1,7 +1,11 @@
 // The attention ops. Higher derivatives and the vmap rules are in Python.
 #include <ATen/Context.h>
 #include <ATen/OpMathType.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+#include <numeric>
 
 #include "attention/call.h"
 #include "autograd_node.h"
@@ -17,6 +21,24 @@ c10::SymDimVector out_shape(const Tensor& q, const Tensor& v) {
   c10::SymDimVector shape(q.sym_sizes());
   shape.back() = v.sym_size(-1);
   return shape;
+}
+
+// `order` lists the dimensions but the last, from the outermost in memory. None: as they come.
+Tensor allocate_out(const Tensor& q, const Tensor& v, const c10::IValue& order) {
+  const c10::SymDimVector shape = out_shape(q, v);
+  if (order.isNone()) return allocate(q, shape, q.scalar_type());
+  const std::vector<int64_t> dims = order.toIntVector();
+  at::DimVector all(shape.size() - 1);
+  std::iota(all.begin(), all.end(), 0);
+  TORCH_CHECK_VALUE(std::ranges::is_permutation(dims, all), "out_order got ", dims,
+                    "; it takes a permutation of ", all);
+  c10::SymDimVector strides(shape.size(), 1);
+  c10::SymInt stride = shape.back();
+  for (auto dim = dims.rbegin(); dim != dims.rend(); ++dim) {
+    strides[*dim] = stride;
+    stride *= shape[*dim];
+  }
+  return at::empty_strided_symint(shape, strides, q.options());
 }
 
 c10::SymDimVector rows_shape(const Tensor& q) {
@@ -60,7 +82,7 @@ Values attention_op(const Values& arguments) {
   const bool wants_probs = arguments.flag("wants_probs");
   TORCH_CHECK_VALUE(!wants_probs || !inputs.ragged(), "a ragged batch has no probs");
 
-  AttentionResults results{.out = allocate(q, out_shape(q, inputs.v), q.scalar_type())};
+  AttentionResults results{.out = allocate_out(q, inputs.v, arguments["out_order"])};
   RowNumbers residual;
   if (arguments.flag("wants_lse")) {
     results.lse = allocate_rows(q);
@@ -123,7 +145,7 @@ Values attention_backward_op(const Values& given) {
 
 Values keep_for_attention_backward(const Values& arguments, const Values& results) {
   Values kept = arguments;
-  for (const Name name : Names{"wants_lse", "wants_probs", "seed"}) kept.set(name, {});
+  for (const Name name : Names{"wants_lse", "wants_probs", "out_order", "seed"}) kept.set(name, {});
   for (const Name name : Names{"out", "lse", "lse_residual"}) kept.set(name, results[name]);
   return kept;
 }
@@ -151,7 +173,8 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
       "Tensor? seqused_q, Tensor? seqused_k, SymInt max_seqlen_q, SymInt max_seqlen_k" +
       first_options_schema() + ", bool deterministic, ";
   const std::string later = ", float? dropout_scale=None" + later_options_schema();
-  Op::define(library, "attention", inputs + "bool wants_lse, bool wants_probs" + later,
+  Op::define(library, "attention",
+             inputs + "bool wants_lse, bool wants_probs, int[]? out_order=None" + later,
              {"out", "lse", "lse_residual", "probs"}, attention_op,
              Derivative{{"q", "k", "v", "bias", "sink"},
                         {"out", "lse"},

@@ -1,0 +1,129 @@
+"""Times PyTorch's own calls with the switch forced on and off, on both sides of its speed rules."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import warpmax
+from benchmarks import timing
+from benchmarks.results import Record, argument_parser, save, table
+
+# Batch, heads, key heads, queries, keys, head size, and an option.
+ATTENTION = [
+    (256, 12, 12, 197, 197, 64, ""),
+    (16, 12, 12, 197, 197, 64, ""),
+    (16, 12, 12, 192, 192, 128, "causal"),
+    (64, 16, 16, 256, 256, 72, ""),
+    (32, 8, 8, 257, 257, 256, ""),
+    (32, 12, 12, 512, 512, 64, "padding"),
+    (32, 16, 16, 512, 512, 128, "causal"),
+    (32, 8, 8, 512, 512, 256, "causal"),
+    (64, 12, 12, 197, 197, 64, "bias"),
+    (8, 12, 12, 1024, 1024, 64, "dropout"),
+    (8, 8, 8, 4096, 4096, 40, ""),
+    (1, 24, 24, 4608, 4608, 128, ""),
+    (2, 32, 8, 4096, 4096, 128, "causal"),
+    (24, 12, 12, 4096, 256, 128, ""),
+    (1, 28, 4, 2048, 2048, 128, "causal"),
+    (1024, 4, 4, 49, 49, 32, "bias"),
+]
+SOFTMAX = [(2**18, 64), (2**17, 197), (2**14, 1024), (2048, 131072), (2**21, 8)]
+
+Cell = tuple[str, Callable[[], Tensor], list[Tensor]]
+
+
+def _leaf(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+
+def cells() -> Iterator[Cell]:
+    for batch, heads, key_heads, queries, keys, size, option in ATTENTION:
+        sides = (queries, heads), (keys, key_heads), (keys, key_heads)
+        leaves = [_leaf(batch, *side, size) for side in sides]
+        q, k, v = (leaf.transpose(1, 2) for leaf in leaves)
+        mask = None
+        if option == "padding":
+            used = torch.linspace(keys // 4, keys, batch, device="cuda")
+            mask = torch.arange(keys, device="cuda") < used.view(batch, 1, 1, 1)
+        elif option == "bias":
+            leaves.append(mask := _leaf(1, heads, queries, keys))
+        rest = mask, 0.1 * (option == "dropout"), option == "causal"
+        call = partial(scaled_dot_product_attention, q, k, v, *rest, enable_gqa=heads > key_heads)
+        label = f"B {batch}, H {heads}/{key_heads}, S {queries}/{keys}, D {size}"
+        yield f"{option or 'full'}, {label}", call, leaves
+    for rows, keys in SOFTMAX:
+        x = _leaf(rows, keys)
+        yield f"softmax, {rows:,} rows of {keys:,}", partial(x.softmax, -1), [x]
+
+
+def off_and_on(work: timing.Work, calls: int, force: bool) -> list[float]:
+    """Medians of wall time. They take turns, after a round to warm up."""
+    rounds = []
+    for _ in range(6):
+        off = timing.round_seconds(work, calls)
+        with warpmax.enable(force=force):
+            rounds.append((off, timing.round_seconds(work, calls)))
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def measure(label: str, call: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Record:
+    want = call().detach()
+    with warpmax.enable(force=True):
+        error = (call() - want).float().norm() / want.float().norm()
+    assert "dropout" in label or error < 2 * torch.finfo(want.dtype).eps, f"{label} differs"
+    with warpmax.enable() as switch:
+        call()
+    with torch.no_grad():
+        forward = off_and_on(call, 10, force=True)
+    both = off_and_on(lambda: torch.autograd.grad(call(), leaves, want), 10, force=True)
+    return {"cell": label, "taken": bool(switch.served), "forward": forward, "both": both}
+
+
+def left_calls() -> Record:
+    """Seconds before any switch, and with one that leaves the call."""
+    q = torch.randn(1, 2, 8, 64, device="cuda", dtype=torch.bfloat16)
+    works: dict[str, timing.Work] = {
+        "scaled_dot_product_attention": partial(scaled_dot_product_attention, q, q, q),
+        "softmax": partial(q.softmax, -1),
+    }
+    before = {name: timing.wall_seconds(work, 1000) for name, work in works.items()}
+    with warpmax.enable():
+        return {name: [before[name], timing.wall_seconds(works[name], 1000)] for name in works}
+
+
+def report(results: Record) -> str:
+    def columns(off: float, on: float) -> list[str]:
+        return [f"{off * 1e6:.0f}", f"{off / on:.2f}"]
+
+    passes = ["Forward, µs", "Times as fast", "Both passes, µs", "Times as fast"]
+    rows = (
+        [r["cell"], "yes" if r["taken"] else "no", *columns(*r["forward"]), *columns(*r["both"])]
+        for r in results["cells"]
+    )
+    left = ([name, *(f"{s * 1e6:.1f}" for s in both)] for name, both in results["left"].items())
+    return "\n".join(
+        [
+            f"Measured on {results['machine']}.\n",
+            table(["Cell", "Taken", *passes], rows),
+            table(["A tiny call that is left, µs", "No switch", "Switch"], left),
+        ]
+    )
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    arguments = parser.parse_args()
+    if arguments.device != "cuda":
+        parser.error("this benchmark needs a GPU")
+    results: Record = {"machine": timing.machine("cuda"), "left": left_calls()}
+    results["cells"] = [measure(*cell) for cell in cells()]
+    save(arguments, "switch_cuda", results, report(results))
+    print(report(results))
+
+
+if __name__ == "__main__":
+    main()

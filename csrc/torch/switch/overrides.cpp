@@ -1,0 +1,155 @@
+// The switch's kernels for PyTorch's own ops. The dispatcher reaches them however a call is
+// spelled, from every thread and after autocast, and other ops pay nothing.
+#include "switch/overrides.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/softmax_compositeimplicitautograd_dispatch.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/library.h>
+
+#include <array>
+#include <atomic>
+
+#include "switch/calls.h"
+
+namespace warpmax::ops {
+namespace {
+
+namespace py = pybind11;
+using c10::DispatchKey;
+
+struct Function {
+  const char* name;
+  std::atomic<bool> is_on = false;
+  std::array<std::atomic<int64_t>, std::size(kVerdictTexts)> counts{};
+
+  bool takes(Verdict verdict) {
+    counts[static_cast<size_t>(verdict)].fetch_add(1, std::memory_order_relaxed);
+    return verdict == Verdict::kTaken;
+  }
+};
+
+Function switched_sdpa{"scaled_dot_product_attention"};
+Function switched_softmax{"softmax"};
+std::atomic<bool> ignores_speed = false;
+py::handle are_compiled;  // a Python function of tensors, which is never released
+
+bool is_plain(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kPlain{DispatchKey::CPU,
+                                       DispatchKey::CUDA,
+                                       DispatchKey::AutogradCPU,
+                                       DispatchKey::AutogradCUDA,
+                                       DispatchKey::AutocastCPU,
+                                       DispatchKey::AutocastCUDA,
+                                       DispatchKey::ADInplaceOrView,
+                                       DispatchKey::FuncTorchGradWrapper};
+  return !tensor.defined() || kPlain.isSupersetOf(tensor.key_set());
+}
+
+template <class Call>
+Verdict unless_slower(const Call& call) {
+  if (ignores_speed) return Verdict::kTaken;
+  return c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode)
+             ? Verdict::kTransformed
+             : by_speed(call);
+}
+
+bool is_compiled(const SdpaCall& call) {
+  const py::gil_scoped_acquire gil;
+  return are_compiled(call.query, call.key, call.value, call.mask).cast<bool>();
+}
+
+Verdict verdict_on(const SdpaCall& call) {
+  if (c10::impl::dispatch_mode_enabled()) {
+    if (!is_compiled(call)) return Verdict::kTraced;
+    // The compiler may draw a seed again, unless Dynamo has seen our own function draw it.
+    if (call.dropout_p != 0) return Verdict::kCompiledDropout;
+  } else if (!is_plain(call.query) || !is_plain(call.key) || !is_plain(call.value) ||
+             !is_plain(call.mask)) {
+    return Verdict::kSubclass;
+  }
+  const at::Context& context = at::globalContext();
+  if (!context.userEnabledFlashSDP() || !context.userEnabledMemEfficientSDP() ||
+      !context.userEnabledCuDNNSDP() || !context.userEnabledMathSDP())
+    return Verdict::kBackEndChosen;
+  return is_served(call) ? unless_slower(call) : Verdict::kNotServed;
+}
+
+// Under torch.compile it is left to Inductor, which fuses it with its neighbours.
+Verdict verdict_on(const SoftmaxAlong& call) {
+  if (c10::impl::dispatch_mode_enabled()) return Verdict::kTraced;
+  if (!is_plain(call.x)) return Verdict::kSubclass;
+  return is_served(call) ? unless_slower(call) : Verdict::kNotServed;
+}
+
+// These ops have no derivative of their own, so a kernel above autograd builds the graph. Inference
+// mode, and PyTorch's own kernels, reach the one below it.
+template <bool kAboveAutograd>
+Tensor sdpa_override(const Tensor& query, const Tensor& key, const Tensor& value,
+                     const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
+                     std::optional<double> scale, bool enable_gqa) {
+  const Tensor given_mask = mask.value_or(Tensor());
+  const SdpaCall call{query, key, value, given_mask, dropout_p, is_causal, scale, enable_gqa};
+  if (!switched_sdpa.is_on || !switched_sdpa.takes(verdict_on(call))) {
+    return at::compositeimplicitautograd::scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
+  }
+  const at::AutoGradMode grad_mode(kAboveAutograd && at::GradMode::is_enabled());
+  return serve(call);
+}
+
+template <bool kAboveAutograd>
+Tensor softmax_override(const Tensor& x, int64_t dim, std::optional<at::ScalarType> dtype) {
+  const SoftmaxAlong call{x, dim, dtype.value_or(x.scalar_type())};
+  if (!switched_softmax.is_on || !switched_softmax.takes(verdict_on(call)))
+    return at::compositeimplicitautograd::softmax(x, dim, dtype);
+  const at::AutoGradMode grad_mode(kAboveAutograd && at::GradMode::is_enabled());
+  return serve(call);
+}
+
+// For good: another thread may be inside a kernel at any time, so none can be removed.
+void install(const py::function& function) {
+  are_compiled = function.inc_ref();
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  const auto add = [&]<bool kAboveAutograd>(DispatchKey key) {
+    library->impl("scaled_dot_product_attention",
+                  torch::dispatch(key, TORCH_FN(sdpa_override<kAboveAutograd>)));
+    library->impl("softmax.int", torch::dispatch(key, TORCH_FN(softmax_override<kAboveAutograd>)));
+  };
+  add.operator()<true>(DispatchKey::AutogradCPU);
+  add.operator()<false>(DispatchKey::CPU);
+#ifdef WARPMAX_WITH_CUDA
+  add.operator()<true>(DispatchKey::AutogradCUDA);
+  add.operator()<false>(DispatchKey::CUDA);
+#endif
+}
+
+void set_switch(bool attention, bool softmax, bool force) {
+  switched_sdpa.is_on = attention;
+  switched_softmax.is_on = softmax;
+  ignores_speed = force;
+}
+
+// By function and reason, since the process began. A call that we took has no reason.
+py::dict switch_counts() {
+  py::dict counts;
+  for (const Function* function : {&switched_sdpa, &switched_softmax}) {
+    for (size_t i = 0; i < function->counts.size(); ++i)
+      counts[py::make_tuple(function->name, kVerdictTexts[i])] = function->counts[i].load();
+  }
+  return counts;
+}
+
+}  // namespace
+
+void bind_switch(py::module_& module) {
+  module.def("install_switch", install);
+  module.def("set_switch", set_switch);
+  module.def("switch_counts", switch_counts);
+}
+
+}  // namespace warpmax::ops

@@ -1,0 +1,108 @@
+// The calls of PyTorch's that our ops serve with the same meaning.
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice_ops.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/randint.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "attention/call.h"
+#include "checks.h"
+#include "op.h"
+#include "switch/calls.h"
+
+namespace warpmax::ops {
+namespace {
+
+bool holds_floats(const Tensor& tensor) {
+  return is_floating(tensor.scalar_type()) && known_at_least(tensor.sym_numel(), 1);
+}
+
+bool are_tokens_like(const Tensor& tokens, const Tensor& query) {
+  return tokens.dim() == 4 && holds_floats(tokens) && tokens.dtype() == query.dtype() &&
+         tokens.device() == query.device() && known_equal(tokens.sym_size(0), query.sym_size(0)) &&
+         known_at_least(attention::kMaxLength, tokens.sym_size(2)) &&
+         known_at_least(attention::kMaxHeadSize, tokens.sym_size(3));
+}
+
+bool is_served_mask(const SdpaCall& call) {
+  const auto& [query, mask] = std::tie(call.query, call.mask);
+  const c10::SymDimVector scores{query.sym_size(0), query.sym_size(1), query.sym_size(2),
+                                 call.key.sym_size(2)};
+  return !call.is_causal && mask.dim() >= 2 && mask.device() == query.device() &&
+         (mask.scalar_type() == at::kBool || mask.dtype() == query.dtype()) &&
+         broadcasts(mask.sym_sizes(), scores);
+}
+
+at::SDPBackend pytorchs_back_end(const SdpaCall& call) {
+  // Straight to the device's kernel, as PyTorch asks it. A fake tensor would get the meta kernel.
+  const c10::DispatchKeySet device(call.query.is_cuda() ? c10::DispatchKey::CUDA
+                                                        : c10::DispatchKey::CPU);
+  const auto mask = call.mask.defined() ? std::optional(call.mask) : std::nullopt;
+  return static_cast<at::SDPBackend>(at::_ops::_fused_sdp_choice::redispatch(
+      device, call.query, call.key, call.value, mask, call.dropout_p, call.is_causal, call.scale,
+      call.enable_gqa));
+}
+
+// How that back end lays out its result, which a later view() may rely on. `q` is [B, Sq, H, D].
+std::vector<int64_t> result_order(at::SDPBackend back_end, const Tensor& q) {
+  if (back_end == at::SDPBackend::math) return {0, 2, 1};
+  std::vector<int64_t> order{0, 1, 2};
+  if (back_end == at::SDPBackend::efficient_attention) return order;
+  const Tensor like = at::empty_like(q.transpose(1, 2), at::kMeta).transpose(1, 2);
+  std::ranges::stable_sort(
+      order, [&](int64_t a, int64_t b) { return like.sym_stride(a) > like.sym_stride(b); });
+  return order;
+}
+
+}  // namespace
+
+bool is_served(const SdpaCall& call) {
+  const auto& [q, k, v] = std::tie(call.query, call.key, call.value);
+  if (!are_tokens_like(q, q) || !are_tokens_like(k, q) || !are_tokens_like(v, q)) return false;
+  const bool heads_fit = call.enable_gqa ? known_equal(q.sym_size(1) % k.sym_size(1), 0)
+                                         : known_equal(q.sym_size(1), k.sym_size(1));
+  return heads_fit && known_equal(k.sym_size(1), v.sym_size(1)) &&
+         known_equal(k.sym_size(2), v.sym_size(2)) && known_equal(q.sym_size(3), k.sym_size(3)) &&
+         call.dropout_p >= 0 && call.dropout_p < 1 && std::abs(call.scale.value_or(1)) <= FLT_MAX &&
+         (!call.mask.defined() || is_served_mask(call));
+}
+
+bool is_served(const SoftmaxAlong& call) {
+  const Tensor& x = call.x;
+  const bool widens = x.element_size() == 2 && call.result_type == at::kFloat;
+  return holds_floats(x) && (call.dim == -1 || call.dim == x.dim() - 1) &&
+         (call.result_type == x.scalar_type() || widens);
+}
+
+Tensor serve(const SdpaCall& call) {
+  const Tensor q = call.query.transpose(1, 2);
+  const at::SDPBackend back_end = pytorchs_back_end(call);
+  const auto size = static_cast<double>(q.sym_size(3).guard_int(__FILE__, __LINE__));
+  Values arguments{{"q", q},
+                   {"k", call.key.transpose(1, 2)},
+                   {"v", call.value.transpose(1, 2)},
+                   {"scale", call.scale.value_or(1 / std::sqrt(size))},
+                   {"dropout_p", call.dropout_p},
+                   {"top_left", true},
+                   {"out_order", result_order(back_end, q)}};
+  if (call.is_causal) arguments.add("right", 0);
+  if (call.dropout_p != 0)
+    arguments.add("seed", at::randint(INT64_MAX, {}, q.options().dtype(at::kLong)));
+  if (call.mask.defined() && call.mask.scalar_type() == at::kBool) {
+    arguments.add("hide", unexpanded(call.mask, call.mask.dim()).logical_not());
+  } else {
+    arguments.add("bias", call.mask);
+  }
+  const Tensor out = Op::named("attention")(std::move(arguments)).tensor("out").transpose(1, 2);
+  // Only that back end lets its result be overwritten before the backward pass.
+  return back_end == at::SDPBackend::math && out.requires_grad() ? out.clone() : out;
+}
+
+Tensor serve(const SoftmaxAlong& call) {
+  return Op::named("softmax")({{"x", call.x}, {"dtype", call.result_type}}).tensor("y");
+}
+
+}  // namespace warpmax::ops

@@ -1,0 +1,49 @@
+"""`python -m warpmax.run`, and its stand-in for flash-attn."""
+
+import os
+import subprocess
+import sys
+
+SCRIPT = """
+import sys
+from importlib import metadata
+
+import flash_attn
+import neighbour
+import torch
+from flash_attn.bert_padding import pad_input
+
+torch.zeros(3).softmax(0)
+print(__name__, sys.argv[1:], pad_input.__module__, metadata.version("flash-attn"))
+print(metadata.packages_distributions()["flash_attn"], flash_attn.__version__)
+sys.exit(3)
+"""
+
+
+def run(folder, script, *arguments, **environment):
+    (folder / "train.py").write_text(script)
+    (folder / "neighbour.py").touch()
+    return subprocess.run(
+        [sys.executable, "-m", "warpmax.run", "--flash-attn", folder / "train.py", *arguments],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_a_script_runs_as_it_would_alone_and_is_reported_on(tmp_path):
+    finished = run(tmp_path, SCRIPT, "--force", "-h")
+    assert finished.returncode == 3, finished.stderr
+    assert finished.stdout.splitlines() == [
+        "__main__ ['--force', '-h'] warpmax.flash_attn.bert_padding 2.8.3",
+        "['flash_attn'] 2.8.3",
+    ]
+    assert "softmax       1  PyTorch: not known to be faster on this device" in finished.stderr
+
+
+def test_a_real_flash_attn_is_not_shadowed_and_only_rank_0_reports(tmp_path):
+    (tmp_path / "flash_attn.py").write_text("print('the real one')")
+    finished = run(tmp_path, "import flash_attn", RANK="1")
+    assert finished.stdout == "the real one\n"
+    assert "Ran on" not in finished.stderr

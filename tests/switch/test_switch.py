@@ -1,0 +1,258 @@
+"""`warpmax.enable()`: what it takes, what it leaves, and that a call keeps PyTorch's meaning."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa  # before any switch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import warpmax
+
+SDPA = "scaled_dot_product_attention"
+
+
+def tokens(device, dtype=torch.float32, shape=(2, 3, 20, 8), order=(0, 1, 2)):
+    return [
+        torch.empty_permuted(shape, (*order, 3), device=device, dtype=dtype)
+        .normal_()
+        .requires_grad_()
+        for _ in "qkv"
+    ]
+
+
+def with_gradients(function, inputs):
+    out = function(*inputs)
+    return out, *torch.autograd.grad(out, inputs, out.detach().cos())
+
+
+def reasons(switch):
+    return [reason for _, reason in switch.left]
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
+@pytest.mark.parametrize("kind", ["plain", "causal", "mask", "bias", "grouped"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_attention_has_pytorchs_results_and_layout(device, dtype, kind, order):
+    inputs = tokens(device, dtype, (2, 4, 150, 64), order)
+    options = {"is_causal": kind == "causal", "enable_gqa": kind == "grouped"}
+    if kind == "mask":
+        options["attn_mask"] = torch.rand(2, 1, 1, 150, device=device) > 0.3
+    if kind == "bias":
+        inputs.append(torch.randn(4, 150, 150, device=device, dtype=dtype, requires_grad=True))
+
+    def attend(q, k, v, *bias):
+        k, v = (t[:, :2] for t in (k, v)) if kind == "grouped" else (k, v)
+        return sdpa(q, k, v, *bias, **options)
+
+    want = with_gradients(attend, inputs)
+    with warpmax.enable(force=True) as switch:
+        got = with_gradients(attend, inputs)
+    assert (switch.served, switch.left) == ({SDPA: 1}, {})
+    assert got[0].stride() == want[0].stride()
+    tolerance = 2e-5 if dtype == torch.float32 else 2e-2
+    assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda x: torch.softmax(x, -1),
+        lambda x: x.softmax(1),
+        lambda x: torch.special.softmax(x, 1),
+        lambda x: torch.ops.aten.softmax.int(x, 1),
+        lambda x: torch.softmax(x.half(), 1, torch.float32),
+        torch.nn.Softmax(1),
+    ],
+)
+def test_softmax_however_it_is_spelled(device, spelling):
+    x = torch.randn(70, 5, device=device).T.requires_grad_()
+    want = with_gradients(spelling, [x])
+    with warpmax.enable(force=True) as switch:
+        got = with_gradients(spelling, [x])
+    assert switch.served == {"softmax": 1}
+    assert got[0].is_contiguous()
+    assert_close(got, want, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_inside_pytorchs_modules(device, training):
+    model = torch.nn.Transformer(16, 2, 1, 1, 32, dropout=0.0, batch_first=True, device=device)
+    source, target = torch.randn(2, 3, 7, 16, device=device)
+    mask = model.generate_square_subsequent_mask(7, device)
+    model.train(training)
+
+    def results():
+        out = model(source, target, tgt_mask=mask, tgt_is_causal=True)
+        return out, *torch.autograd.grad(out.sin().sum(), list(model.parameters()))
+
+    want = results()
+    with warpmax.enable(force=True) as switch:
+        assert_close(results(), want, rtol=1e-4, atol=1e-4)
+    assert switch.served == {SDPA: 3}
+
+
+def test_the_result_of_the_math_back_end_may_be_overwritten():
+    q, k, v = tokens("cpu")
+    bias = torch.randn(20, 20, requires_grad=True)
+
+    def attend(q):
+        return sdpa(q, k, v, bias).mul_(2)
+
+    want = with_gradients(attend, [q])
+    with warpmax.enable(force=True):
+        assert_close(with_gradients(attend, [q]), want)
+
+
+def test_autocast_inference_mode_and_threads(device):
+    q, k, v = tokens(device)
+
+    def results():
+        with torch.autocast(device, torch.bfloat16):
+            cast = sdpa(q, k, v), q.bfloat16().softmax(-1)
+        with torch.inference_mode():
+            return *cast, sdpa(q, k, v), q.softmax(-1)
+
+    want = results()
+    with warpmax.enable(force=True) as switch, ThreadPoolExecutor(2) as pool:
+        for got in [pool.submit(results) for _ in range(4)]:
+            assert_close(got.result(), want, rtol=2e-2, atol=2e-2)
+    assert switch.served == {SDPA: 8, "softmax": 8}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_dropout(device, reentrant):
+    def gradient(run):
+        torch.manual_seed(0)
+        q, k, v = tokens(device)
+        run(lambda q: sdpa(q, k, v, dropout_p=0.4), q).square().sum().backward()
+        return q.grad
+
+    with warpmax.enable(force=True) as switch:
+        got = gradient(lambda f, q: checkpoint(f, q, use_reentrant=reentrant))
+        assert_close(got, gradient(lambda f, q: f(q)))
+    assert switch.served == {SDPA: 3}
+
+
+def test_every_derivative_of_the_math_back_end(device):
+    q, k, v = (t.detach() for t in tokens(device, torch.float64, (1, 2, 3, 2)))
+    hessian = torch.func.hessian(lambda q: sdpa(q, k, v).softmax(-1).square().sum())
+    with sdpa_kernel(SDPBackend.MATH):
+        want = hessian(q)
+    with warpmax.enable(force=True) as switch:
+        assert_close(hessian(q), want)
+    assert switch.served == {SDPA: 1, "softmax": 1}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_attention_is_taken_and_softmax_is_left(device, dynamic):
+    def layer(q, k, v):
+        return sdpa(q, k, v, is_causal=True).view(-1, q.shape[3]).softmax(-1)
+
+    def run(inputs):
+        torch.compiler.reset()
+        compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+        with torch.profiler.profile() as profiler:
+            results = with_gradients(compiled, inputs)
+        return results, {e.name for e in profiler.events() if e.name.startswith("warpmax::")}
+
+    inputs = tokens(device, torch.float16)
+    want, without = run(inputs)
+    with warpmax.enable(force=True):
+        assert "warpmax" in torch.compiler.config.cache_key_tag
+        got, ours = run(inputs)
+    assert_close(got, want, rtol=1e-2, atol=1e-2)
+    assert (without, ours) == (set(), {"warpmax::attention", "warpmax::attention_backward"})
+    assert "warpmax" not in torch.compiler.config.cache_key_tag
+
+
+def test_an_exported_program_is_pytorchs_own():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return sdpa(x, x, x).softmax(-1)
+
+    def graphs():
+        program = torch.export.export(Layer(), (torch.randn(2, 3, 20, 8),))
+        forms = program, program.run_decompositions({}), program.run_decompositions()
+        return [[node.target for node in form.graph.nodes] for form in forms]
+
+    want = graphs()
+    with warpmax.enable(force=True):
+        assert graphs() == want
+
+
+def test_what_is_left_even_when_forced():
+    q, k, v = tokens("cpu")
+    with warpmax.enable(softmax=False, force=True) as switch:
+        with FlopCounterMode(display=False):
+            sdpa(q, k, v)
+        sdpa(torch._neg_view(q), k, v)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            sdpa(q, k, v)
+        sdpa(q[0], k[0], v[0])
+        torch.compiler.reset()
+        torch.compile(lambda q: sdpa(q, k, v, dropout_p=0.1), backend="aot_eager")(q)
+    assert switch.served == {}
+    assert reasons(switch) == [
+        "traced, exported or under a dispatch mode",
+        "a tensor subclass, or a special kind of tensor",
+        "sdpa_kernel has chosen the back ends",
+        "arguments that warpmax does not serve",
+        "dropout under torch.compile",
+    ]
+
+
+def test_the_cpu_is_left_to_pytorch_bit_for_bit():
+    q, k, v = tokens("cpu")
+    want = sdpa(q, k, v), q.softmax(-1)
+    with warpmax.enable() as switch:
+        assert all(map(torch.equal, (sdpa(q, k, v), q.softmax(-1)), want))
+    assert reasons(switch) == ["not known to be faster on this device"] * 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("shape", "dtype", "reason"),
+    [
+        ((4, 16, 1024, 64), torch.bfloat16, None),
+        ((4, 16, 1024, 64), torch.float32, "not known to be faster in this type"),
+        ((64, 16, 49, 64), torch.bfloat16, "not known to be faster at this shape"),
+        ((1, 2, 1024, 64), torch.bfloat16, "too little work to fill the GPU"),
+    ],
+)
+def test_the_speed_rules(shape, dtype, reason):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    with warpmax.enable() as switch:
+        sdpa(*tokens("cuda", dtype, shape))
+    assert (switch.served, switch.left) == (
+        ({}, {(SDPA, reason): 1}) if reason else ({SDPA: 1}, {})
+    )
+
+
+def test_switches_nest_and_stop_counting():
+    x = torch.zeros(3)
+    with warpmax.enable(force=True) as outer:
+        with warpmax.enable(softmax=False) as inner:
+            x.softmax(0)
+        x.softmax(0)
+        x[None].softmax(0)
+    outer.disable()
+    with warpmax.enable(force=True):
+        x.softmax(0)
+    assert (inner.served, inner.left) == ({}, {})
+    assert outer.report().splitlines() == [
+        "Function  Calls  Ran on",
+        "softmax       1  warpmax",
+        "softmax       1  PyTorch: arguments that warpmax does not serve",
+    ]
+
+
+def test_bad_input_changes_nothing():
+    with pytest.raises(TypeError, match="force got int"):
+        warpmax.enable(force=1)
+    assert torch.full((2,), -torch.inf).softmax(0).isnan().all()
