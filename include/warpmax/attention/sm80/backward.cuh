@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     const QueryPlace at = queries.place(args, item);
     tiles.load_rows(tiles.grad_out, args.grad.out, args.value_size, at);
     tiles.load_rows(tiles.q, args.q, args.head_size, at);
-    if (threadIdx.x == 0) queries.describe(args, item, step);
+    if (fresh_thread_index() == 0) queries.describe(args, item, step);
   };
   bool has_next = queries.advance(args, item);
   if (has_next) {
@@ -179,10 +179,10 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
                      [&](auto target) { target.add(dq[p]); });
       }
     };
-    order.await(args, warp);
+    order.await(args, fresh_thread_index() / kLanes);
     // The usual count as a constant, so that one branch serves both parts.
     own_rows.count >= kParts* kWarpRows ? add_dq(kParts * kWarpRows) : add_dq(own_rows.count);
-    order.pass(args, warp);
+    order.pass(args, fresh_thread_index() / kLanes);
   }
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
