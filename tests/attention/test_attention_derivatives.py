@@ -129,7 +129,7 @@ def reference(q, k, v, **options):
 
 
 @pytest.mark.parametrize(
-    "modes", ["ff", "fr", "rf", "rr", "rrr", "frr", "rfr", "ffr", "rrf", "frf", "rff"]
+    "modes", ["ff", "fr", "rf", "rr", "rrr", "frr", "rfr", "ffr", "rrf", "fff", "rff"]
 )
 def test_torch_func_nests_in_any_order(device, modes):
     q, k, v = small_qkv(device, batch=1).values()
@@ -149,13 +149,28 @@ def test_torch_func_nests_in_any_order(device, modes):
     torch.testing.assert_close(nested(warpmax.attention), nested(reference))
 
 
-def test_an_order_beyond_those_raises(device):
+def test_the_fifth_derivative(device):
+    q, k, v = small_qkv(device, batch=1).values()
+
+    def fifth(attend):
+        result = attend(q.requires_grad_(), k, v)
+        for _ in range(5):
+            (result,) = torch.autograd.grad(result.sum(), q, create_graph=True)
+        return result
+
+    torch.testing.assert_close(fifth(warpmax.attention), fifth(reference))
+
+
+def test_a_vectorised_hessian_by_the_sink(device):
     q, k, v = small_qkv(device).values()
-    result = warpmax.attention(q.requires_grad_(), k, v)
-    for _ in range(3):
-        (result,) = torch.autograd.grad(result.square().sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no derivative of this order"):
-        result.sum().backward()
+    sink = randn(4, device=device, dtype=torch.float64)
+    got, want = (
+        torch.autograd.functional.hessian(
+            lambda sink, attend=attend: attend(q, k, v, sink=sink).sin().sum(), sink, vectorize=True
+        )
+        for attend in (warpmax.attention, reference)
+    )
+    torch.testing.assert_close(got, want)
 
 
 def test_hidden_rows_and_huge_scores(device):
@@ -254,7 +269,11 @@ def test_compiled(device):
 
 def test_opcheck(device):
     arguments = {name: t.requires_grad_() for name, t in small_qkv(device).items()}
-    arguments |= {"wanted": "out k", "first_q": arguments["q"], "grad_out": arguments["q"]}
+    arguments |= {
+        "wanted": "out k",
+        "along_q": torch.randn_like(arguments["q"])[None],
+        "grad_out": arguments["q"],
+    }
     torch.library.opcheck(DERIVATIVE.overload, DERIVATIVE.in_order(arguments))
 
 

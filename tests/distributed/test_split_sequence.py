@@ -142,21 +142,23 @@ def check_op(mesh):
     slopes = torch.ones(2, device=q.device, requires_grad=True)
     with pytest.raises(NotImplementedError, match="alibi_slopes gets a gradient only"):
         attend(q, q, q, alibi_slopes=slopes).sum().backward()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: attend(x, x, x, exchange="all_to_all"), (q,), (q,))
 
-    def penalty_gradients(function, x):
-        out = function(x, x, x, alibi_slopes=slopes, causal=True)
-        (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), (x, slopes))
+    def derivatives(function, x):
+        def layer(x):
+            return function(x, x, x, alibi_slopes=slopes, causal=True)
+
+        (first,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        of_x, of_slopes = torch.autograd.grad(first.square().sum(), (x, slopes))
+        product = torch.func.jvp(torch.func.grad(lambda x: layer(x).square().sum()), (x,), (x,))[1]
+        return torch.stack([of_x, product]), of_slopes
 
     parts = [torch.empty_like(q) for _ in range(mesh.size())]
     distributed.all_gather(parts, q.detach())
     whole = torch.cat(parts, 1).double().requires_grad_()
-    want = penalty_gradients(warpmax.attention, whole)
-    got = penalty_gradients(functools.partial(attend, exchange="all_to_all"), q.double())
+    want = derivatives(warpmax.attention, whole)
+    got = derivatives(functools.partial(attend, exchange="all_to_all"), q.double())
     distributed.all_reduce(got[1])
-    assert_close(got, (want[0].chunk(mesh.size(), 1)[mesh.get_rank()], want[1]))
+    assert_close(got, (want[0].chunk(mesh.size(), 2)[mesh.get_rank()], want[1]))
 
 
 def test_export_opcheck_and_refused_derivatives(ranks):

@@ -202,3 +202,19 @@ def test_bad_input_of_the_stacked_forms():
         rotary.apply_rotary_emb_kv_(x, *tables("cpu"))
     with pytest.raises(ValueError, match="max_seqlen got None"):
         rotary.RotaryEmbedding(8)(x, seqlen_offset=torch.tensor([0, 1]), num_heads_q=3)
+
+
+def test_a_write_in_place_keeps_tangents_and_outer_gradients(device):
+    x, step = torch.randn(2, 1, 4, 2, 4, device=device)
+    angles = torch.randn(4, 2, device=device)
+
+    def derivatives(inplace):
+        def turn(x):
+            return rotary.apply_rotary_emb(x * 1, angles.cos(), angles.sin(), inplace=inplace)
+
+        def inner(x):
+            return torch.func.grad(lambda weight: (turn(x) * weight).sin().sum())(step).sum()
+
+        return torch.func.jvp(turn, (x,), (step,)), torch.func.grad(inner)(x)
+
+    torch.testing.assert_close(derivatives(True), derivatives(False))

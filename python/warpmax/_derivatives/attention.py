@@ -21,6 +21,8 @@ from .by_tiles import (
     Derivative,
     Tensors,
     among,
+    stacked,
+    unstacked,
     with_prefix,
 )
 
@@ -45,10 +47,14 @@ def _sink_per_row(tensors: Arguments, q: Tensor) -> Arguments:
     return tensors | {"sink": tensors["sink"][:, None].expand(*q.shape[:-3], -1, q.shape[-3])}
 
 
+def sum_per_head(rows: Tensor) -> Tensor:
+    return rows.sum([dim for dim in range(rows.dim()) if dim != rows.dim() - 2])
+
+
 def _sink_per_head(gradients: Tensors) -> Tensors:
     if "sink" not in gradients:
         return gradients
-    return gradients | {"sink": gradients["sink"].movedim(-2, 0).flatten(1).sum(1)}
+    return gradients | {"sink": sum_per_head(gradients["sink"])}
 
 
 class _OfDerivative:
@@ -71,18 +77,18 @@ class _OfDerivative:
 
         inputs = [name for name in wanted if name in INPUTS]
         found = through_both(list(directions), inputs, _names(wanted, GRADS))
-        found = among(found, INPUTS) | with_prefix(GRADS, among(found, OUTPUTS))
-        for index, prefix in enumerate(DIRECTIONS[: len(directions)]):
-            others = [*directions[:index], *directions[index + 1 :]]
-            found |= with_prefix(prefix, through_both(others, _names(wanted, prefix), []))
-        return found
+        of_directions = [
+            through_both([*directions[:i], *directions[i + 1 :]], _names(wanted, DIRECTIONS), [])
+            for i in range(len(directions))
+        ]
+        of_grads = with_prefix(GRADS, among(found, OUTPUTS))
+        return among(found, INPUTS) | of_grads | stacked(of_directions)
 
     def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
         """It is linear in `grads` and in each direction."""
         point, grads, directions = Derivative.of(arguments)
         stepped = [[*directions, among(tangents, INPUTS)]]
-        for index, prefix in enumerate(DIRECTIONS[: len(directions)]):
-            tangent = among(tangents, INPUTS, prefix)
+        for index, tangent in enumerate(unstacked(tangents)):
             stepped.append([*directions[:index], tangent, *directions[index + 1 :]])
         reweighted = Derivative(point, among(tangents, OUTPUTS, GRADS), directions)
         parts = [Derivative(point, grads, each).find(list(results)) for each in stepped]

@@ -1,6 +1,6 @@
 """The op for attention's derivatives that have no kernel. It runs PyTorch's ops, tile by tile.
 
-Let `D` be the derivative of attention's outputs along one or two directions of its inputs, or along
+Let `D` be the derivative of attention's outputs along some directions of its inputs, or along
 none the outputs themselves. The op gives `D` under the outputs' names, and the gradient of
 `sum(grads * D)` under the inputs' names. Its sink has one number for each row.
 """
@@ -23,8 +23,9 @@ Tensors = dict[str, Tensor]
 
 INPUTS = ("q", "k", "v", "bias", "alibi_slopes", "sink")
 OUTPUTS = ("out", "lse", "probs")
-# The op's arguments are named for an output or an input, after one of these.
-GRADS, DIRECTIONS = "grad_", ("first_", "second_")
+# The op's arguments are named for an output or an input, after one of these. The directions are
+# stacked, so that one schema serves every order.
+GRADS, DIRECTIONS = "grad_", "along_"
 
 
 def with_prefix(prefix: str, tensors: Tensors) -> Tensors:
@@ -35,6 +36,22 @@ def among(arguments: Arguments, names: Sequence[str], prefix: str = "") -> Argum
     return {name: arguments[prefix + name] for name in names if prefix + name in arguments}
 
 
+def stacked(directions: Sequence[Tensors]) -> Tensors:
+    """As the op's arguments. What a direction lacks is zero."""
+    if len(directions) == 1:
+        return {DIRECTIONS + name: tensor[None] for name, tensor in directions[0].items()}
+    like = {name: tensor for direction in directions for name, tensor in direction.items()}
+    return {
+        DIRECTIONS + name: torch.stack([d.get(name, torch.zeros_like(t)) for d in directions])
+        for name, t in like.items()
+    }
+
+
+def unstacked(arguments: Arguments) -> list[Tensors]:
+    stacks = among(arguments, INPUTS, DIRECTIONS)
+    return [dict(zip(stacks, each, strict=True)) for each in zip(*stacks.values(), strict=True)]
+
+
 class Derivative(NamedTuple):
     point: Arguments  # attention's own arguments
     grads: Tensors
@@ -42,24 +59,16 @@ class Derivative(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Arguments) -> "Derivative":
-        directions = [among(arguments, INPUTS, prefix) for prefix in DIRECTIONS]
         point = among(arguments, [*ATTENTION.defaults, "lse_residual"])
-        return cls(point, among(arguments, OUTPUTS, GRADS), list(filter(None, directions)))
+        return cls(point, among(arguments, OUTPUTS, GRADS), unstacked(arguments))
 
     def find(self, wanted: Sequence[str]) -> Tensors:
         """In the working precision. What is known to be zero is left out."""
         wanted = [name for name in wanted if self.grads or name in OUTPUTS]
         if not wanted or not all(self.directions):
             return {}
-        if len(self.directions) > len(DIRECTIONS):
-            raise NotImplementedError(
-                "warpmax.attention has no derivative of this order; "
-                "warpmax.softmax between two matmuls has every order"
-            )
         arguments = self.point | with_prefix(GRADS, self.grads) | {"wanted": " ".join(wanted)}
-        for prefix, direction in zip(DIRECTIONS, self.directions, strict=False):
-            arguments |= with_prefix(prefix, direction)
-        return DERIVATIVE.dispatch(arguments)
+        return DERIVATIVE.dispatch(arguments | stacked(self.directions))
 
 
 def _zero_results(arguments: Arguments) -> Tensors:
@@ -168,9 +177,7 @@ def _run(arguments: Arguments) -> Tensors:
     return sums
 
 
-_TENSORS = [GRADS + name for name in OUTPUTS] + [
-    prefix + name for prefix in DIRECTIONS for name in INPUTS
-]
+_TENSORS = [GRADS + name for name in OUTPUTS] + [DIRECTIONS + name for name in INPUTS]
 DERIVATIVE = python_op.define(
     "attention_derivative",
     {"wanted": "str"} | dict.fromkeys([*_TENSORS, "lse_residual"], "Tensor?"),

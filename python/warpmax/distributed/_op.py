@@ -10,6 +10,7 @@ import torch
 from torch._C._distributed_c10d import _resolve_process_group
 
 from .._derivatives import autograd
+from .._derivatives.attention import sum_per_head
 from .._ops import python_op
 from .._ops.attention import ATTENTION, BACKWARD
 from .._ops.op import Op, Results, Signature
@@ -17,7 +18,10 @@ from .._ops.options import Arguments
 from ._exchanges import EXCHANGES
 from ._passes import Backward, Forward
 
-NO_FORWARD_MODE = "warpmax.distributed.attention has no forward-mode derivative"
+NO_FORWARD_MODE = (
+    "warpmax.distributed.attention has a forward-mode derivative only with exchange='all_to_all', "
+    "and not compiled"
+)
 _SPLIT = dict.fromkeys(("group", "layout", "exchange"), "str")
 
 
@@ -87,7 +91,7 @@ class _Gradients(_NoDerivative):
         )
         gradients = {name: found[f"grad_{name}"] for name in "qkv"}
         if "sink" in wanted:
-            gradients["sink"] = found["sink_rows"].movedim(-2, 0).flatten(1).sum(1)
+            gradients["sink"] = sum_per_head(found["sink_rows"])
         return gradients
 
 

@@ -1,5 +1,7 @@
 """The ways that give a rank whole sequences of keys, so that it makes one ordinary call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -19,12 +21,39 @@ from ._passes import chunks_of
 _TOKENS, _HEADS = -3, -2  # dimensions of q, k and v, dense or packed
 
 
-def _all_to_all(parts: Tensor, group: ProcessGroup) -> Tensor:
-    """Rank `r` gets `parts[r]` of every rank. It has gradients."""
-    if forward_ad._current_level >= 0:  # the collective would drop a tangent without a word
-        raise NotImplementedError(NO_FORWARD_MODE)
+def _collective(parts: Tensor, group: ProcessGroup) -> Tensor:
     received = collectives.all_to_all_single(parts.contiguous(), None, None, group)
     return received.wait() if isinstance(received, collectives.AsyncCollectiveTensor) else received
+
+
+class _AllToAll(torch.autograd.Function):
+    """It is its own derivative. The collective's drops tangents, and `torch.func` refuses it."""
+
+    @staticmethod
+    def forward(parts: Tensor, group: ProcessGroup) -> Tensor:
+        return _collective(parts.detach(), group)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.group = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(grad, ctx.group), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        with forward_ad._set_fwd_grad_enabled(True):  # for the outer levels of `torch.func`
+            return _AllToAll.apply(tangent, ctx.group)
+
+
+def _all_to_all(parts: Tensor, group: ProcessGroup) -> Tensor:
+    """Rank `r` gets `parts[r]` of every rank."""
+    if not torch.compiler.is_compiling():
+        return _AllToAll.apply(parts, group)
+    if forward_ad._current_level >= 0:  # Dynamo takes no Function with a jvp
+        raise NotImplementedError(NO_FORWARD_MODE)
+    return _collective(parts, group)
 
 
 def _trade(x: Tensor, group: ProcessGroup, scatter: int, gather: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import _arguments
 from ._options import check_per_sequence, integer
@@ -61,13 +62,14 @@ def rotated(
 
 
 def written_over(x: Tensor, result: Tensor) -> Tensor:
-    """Writes `result` into `x`, and returns the one of the two that has the right gradient.
+    """Writes `result` into `x`, and returns the one of the two that has the right derivatives.
 
     As in flash-attn, autograd is not told of the write. It would refuse one into a leaf or into a
     part from `unbind`, and the usual `x` is such a part.
     """
     x.data.copy_(result.detach())
-    return result if result.requires_grad else x
+    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return result if result.requires_grad or is_transformed else x
 
 
 def _rows(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
