@@ -31,13 +31,17 @@ ATTENTION = [
     (1, 28, 4, 2048, 2048, 128, "causal"),
     (1024, 4, 4, 49, 49, 32, "bias"),
 ]
-SOFTMAX = [(2**18, 64), (2**17, 197), (2**14, 1024), (2048, 131072), (2**21, 8)]
+SOFTMAX = [
+    (rows, keys, dtype)
+    for rows, keys in [(2**18, 64), (2**17, 197), (2**14, 1024), (2048, 131072), (2**21, 8)]
+    for dtype in (torch.bfloat16, torch.float32)
+]
 
 Cell = tuple[str, Callable[[], Tensor], list[Tensor]]
 
 
-def _leaf(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+def _leaf(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True)
 
 
 def cells() -> Iterator[Cell]:
@@ -55,9 +59,9 @@ def cells() -> Iterator[Cell]:
         call = partial(scaled_dot_product_attention, q, k, v, *rest, enable_gqa=heads > key_heads)
         label = f"B {batch}, H {heads}/{key_heads}, S {queries}/{keys}, D {size}"
         yield f"{option or 'full'}, {label}", call, leaves
-    for rows, keys in SOFTMAX:
-        x = _leaf(rows, keys)
-        yield f"softmax, {rows:,} rows of {keys:,}", partial(x.softmax, -1), [x]
+    for rows, keys, dtype in SOFTMAX:
+        x, name = _leaf(rows, keys, dtype=dtype), str(dtype).removeprefix("torch.")
+        yield f"softmax, {rows:,} rows of {keys:,}, {name}", partial(x.softmax, -1), [x]
 
 
 def off_and_on(work: timing.Work, calls: int, force: bool) -> list[float]:
@@ -74,7 +78,9 @@ def measure(label: str, call: Callable[[], Tensor], leaves: Sequence[Tensor]) ->
     want = call().detach()
     with warpmax.enable(force=True):
         error = (call() - want).float().norm() / want.float().norm()
-    assert "dropout" in label or error < 2 * torch.finfo(want.dtype).eps, f"{label} differs"
+    assert "dropout" in label or error < max(2 * torch.finfo(want.dtype).eps, 2e-5), (
+        f"{label} differs"
+    )
     with warpmax.enable() as switch:
         call()
     with torch.no_grad():

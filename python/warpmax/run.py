@@ -2,9 +2,10 @@
 
 import argparse
 import atexit
+import builtins
 import os
-import runpy
 import sys
+import types
 from pathlib import Path
 
 from ._switch import enable
@@ -27,7 +28,10 @@ def main() -> None:
     switch = enable(flash_attn=options.flash_attn, force=options.force)
     if os.environ.get("RANK", "0") == "0":
         atexit.register(lambda: print(switch.report(), file=sys.stderr))
-    runpy.run_path(script, run_name="__main__")
+    # runpy would take the module away at the script's last line, before its threads and exit hooks.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module).update(__file__=str(Path(script).absolute()), __builtins__=builtins)
+    exec(compile(Path(script).read_bytes(), vars(module)["__file__"], "exec"), vars(module))
 
 
 if __name__ == "__main__":

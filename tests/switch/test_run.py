@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 SCRIPT = """
+import atexit
+import pickle
 import sys
 from importlib import metadata
 
@@ -16,6 +18,11 @@ from flash_attn.bert_padding import pad_input
 torch.zeros(3).softmax(0)
 print(__name__, sys.argv[1:], pad_input.__module__, metadata.version("flash-attn"))
 print(metadata.packages_distributions()["flash_attn"], flash_attn.__version__)
+
+class Checkpoint:
+    pass
+
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Checkpoint())))))
 sys.exit(3)
 """
 
@@ -38,6 +45,7 @@ def test_a_script_runs_as_it_would_alone_and_is_reported_on(tmp_path):
     assert finished.stdout.splitlines() == [
         "__main__ ['--force', '-h'] warpmax.flash_attn.bert_padding 2.8.3",
         "['flash_attn'] 2.8.3",
+        "<class '__main__.Checkpoint'>",
     ]
     assert "softmax       1  PyTorch: not known to be faster on this device" in finished.stderr
 

@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -96,16 +97,29 @@ def test_inside_pytorchs_modules(device, training):
     assert switch.served == {SDPA: 3}
 
 
-def test_the_result_of_the_math_back_end_may_be_overwritten():
-    q, k, v = tokens("cpu")
-    bias = torch.randn(20, 20, requires_grad=True)
+def test_the_math_back_end_lets_its_tensors_be_overwritten():
+    def attend(*inputs):
+        copies = [t * 1 for t in inputs]
+        out = sdpa(*copies).mul_(2)
+        for index in (0, 1, 3):
+            copies[index].mul_(2)
+        return out
 
-    def attend(q):
-        return sdpa(q, k, v, bias).mul_(2)
-
-    want = with_gradients(attend, [q])
+    inputs = [*tokens("cpu"), torch.randn(20, 20, requires_grad=True)]
+    want = with_gradients(attend, inputs)
     with warpmax.enable(force=True):
-        assert_close(with_gradients(attend, [q]), want)
+        assert_close(with_gradients(attend, inputs), want)
+
+
+def test_a_result_is_no_view_and_its_change_is_noticed(device):
+    q, k, v = tokens(device, torch.float16)
+    with warpmax.enable(force=True):
+        with torch.no_grad():
+            frozen = sdpa(q, k, v)
+        frozen += q
+        assert not sdpa(q, k, v).detach_().requires_grad
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            sdpa(q, k, v).mul_(2).sum().backward()
 
 
 def test_autocast_inference_mode_and_threads(device):
@@ -125,17 +139,24 @@ def test_autocast_inference_mode_and_threads(device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_draws_the_same_dropout(device, reentrant):
+@pytest.mark.parametrize("setting", ["none", "back ends in the forward pass", "mode in the other"])
+def test_checkpointing_draws_the_same_dropout(device, reentrant, setting):
+    restricted = setting.startswith("back ends")
+    back_ends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
     def gradient(run):
         torch.manual_seed(0)
         q, k, v = tokens(device)
-        run(lambda q: sdpa(q, k, v, dropout_p=0.4), q).square().sum().backward()
+        with sdpa_kernel(back_ends) if restricted else nullcontext():
+            out = run(lambda q: sdpa(q, k, v, dropout_p=0.4), q)
+        with FlopCounterMode(display=False) if setting.startswith("mode") else nullcontext():
+            out.square().sum().backward()
         return q.grad
 
     with warpmax.enable(force=True) as switch:
         got = gradient(lambda f, q: checkpoint(f, q, use_reentrant=reentrant))
         assert_close(got, gradient(lambda f, q: f(q)))
-    assert switch.served == {SDPA: 3}
+    assert switch.served == ({} if restricted else {SDPA: 3})
 
 
 def test_every_derivative_of_the_math_back_end(device):

@@ -5,7 +5,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/softmax_compositeimplicitautograd_dispatch.h>
-#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
@@ -14,6 +14,7 @@
 #include <atomic>
 
 #include "switch/calls.h"
+#include "switch/recomputation.h"
 
 namespace warpmax::ops {
 namespace {
@@ -35,6 +36,7 @@ struct Function {
 Function switched_sdpa{"scaled_dot_product_attention"};
 Function switched_softmax{"softmax"};
 std::atomic<bool> ignores_speed = false;
+Precedents precedents;
 py::handle are_compiled;  // a Python function of tensors, which is never released
 
 bool is_plain(const Tensor& tensor) {
@@ -62,20 +64,25 @@ bool is_compiled(const SdpaCall& call) {
   return are_compiled(call.query, call.key, call.value, call.mask).cast<bool>();
 }
 
-Verdict verdict_on(const SdpaCall& call) {
-  if (c10::impl::dispatch_mode_enabled()) {
-    if (!is_compiled(call)) return Verdict::kTraced;
-    // The compiler may draw a seed again, unless Dynamo has seen our own function draw it.
-    if (call.dropout_p != 0) return Verdict::kCompiledDropout;
-  } else if (!is_plain(call.query) || !is_plain(call.key) || !is_plain(call.value) ||
-             !is_plain(call.mask)) {
-    return Verdict::kSubclass;
-  }
+Verdict by_back_ends() {
   const at::Context& context = at::globalContext();
-  if (!context.userEnabledFlashSDP() || !context.userEnabledMemEfficientSDP() ||
-      !context.userEnabledCuDNNSDP() || !context.userEnabledMathSDP())
-    return Verdict::kBackEndChosen;
-  return is_served(call) ? unless_slower(call) : Verdict::kNotServed;
+  const bool all_allowed = context.userEnabledFlashSDP() && context.userEnabledMemEfficientSDP() &&
+                           context.userEnabledCuDNNSDP() && context.userEnabledMathSDP();
+  return all_allowed ? Verdict::kTaken : Verdict::kBackEndChosen;
+}
+
+Verdict verdict_on(const SdpaCall& call) {
+  const bool has_mode = c10::impl::dispatch_mode_enabled();
+  const bool compiled = has_mode && is_compiled(call);
+  const bool plain =
+      is_plain(call.query) && is_plain(call.key) && is_plain(call.value) && is_plain(call.mask);
+  if (!compiled && !plain) return has_mode ? Verdict::kTraced : Verdict::kSubclass;
+  // The compiler may draw a seed again, unless Dynamo has seen our own function draw it.
+  if (compiled && call.dropout_p != 0) return Verdict::kCompiledDropout;
+  if (!is_served(call)) return Verdict::kNotServed;
+  if (const Verdict verdict = unless_slower(call); verdict != Verdict::kTaken) return verdict;
+  if (compiled) return by_back_ends();
+  return precedents.follow(call, has_mode ? Verdict::kTraced : by_back_ends());
 }
 
 // Under torch.compile it is left to Inductor, which fuses it with its neighbours.
@@ -86,27 +93,32 @@ Verdict verdict_on(const SoftmaxAlong& call) {
 }
 
 // These ops have no derivative of their own, so a kernel above autograd builds the graph. Inference
-// mode, and PyTorch's own kernels, reach the one below it.
+// mode reaches the one below it, and so do PyTorch's own kernels, whose calls stay theirs.
+template <bool kAboveAutograd>
+bool is_the_programs_call() {
+  return kAboveAutograd || c10::InferenceMode::is_enabled();
+}
+
 template <bool kAboveAutograd>
 Tensor sdpa_override(const Tensor& query, const Tensor& key, const Tensor& value,
                      const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
                      std::optional<double> scale, bool enable_gqa) {
   const Tensor given_mask = mask.value_or(Tensor());
   const SdpaCall call{query, key, value, given_mask, dropout_p, is_causal, scale, enable_gqa};
-  if (!switched_sdpa.is_on || !switched_sdpa.takes(verdict_on(call))) {
+  if (!switched_sdpa.is_on || !is_the_programs_call<kAboveAutograd>() ||
+      !switched_sdpa.takes(verdict_on(call))) {
     return at::compositeimplicitautograd::scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
   }
-  const at::AutoGradMode grad_mode(kAboveAutograd && at::GradMode::is_enabled());
   return serve(call);
 }
 
 template <bool kAboveAutograd>
 Tensor softmax_override(const Tensor& x, int64_t dim, std::optional<at::ScalarType> dtype) {
   const SoftmaxAlong call{x, dim, dtype.value_or(x.scalar_type())};
-  if (!switched_softmax.is_on || !switched_softmax.takes(verdict_on(call)))
+  if (!switched_softmax.is_on || !is_the_programs_call<kAboveAutograd>() ||
+      !switched_softmax.takes(verdict_on(call)))
     return at::compositeimplicitautograd::softmax(x, dim, dtype);
-  const at::AutoGradMode grad_mode(kAboveAutograd && at::GradMode::is_enabled());
   return serve(call);
 }
 
@@ -132,6 +144,7 @@ void set_switch(bool attention, bool softmax, bool force) {
   switched_sdpa.is_on = attention;
   switched_softmax.is_on = softmax;
   ignores_speed = force;
+  precedents.forget();
 }
 
 // By function and reason, since the process began. A call that we took has no reason.

@@ -1,6 +1,8 @@
 // The calls of PyTorch's that our ops serve with the same meaning.
 #include <ATen/SDPBackend.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/_fused_sdp_choice_ops.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/randint.h>
 
@@ -51,10 +53,28 @@ std::vector<int64_t> result_order(at::SDPBackend back_end, const Tensor& q) {
   if (back_end == at::SDPBackend::math) return {0, 2, 1};
   std::vector<int64_t> order{0, 1, 2};
   if (back_end == at::SDPBackend::efficient_attention) return order;
-  const Tensor like = at::empty_like(q.transpose(1, 2), at::kMeta).transpose(1, 2);
+  // The others follow q. Where that is broadcast, their own order of its dimensions decides.
+  const Tensor like = q.is_cuda() && back_end == at::SDPBackend::flash_attention
+                          ? at::empty_like(q, at::kMeta)
+                          : at::empty_like(q.transpose(1, 2), at::kMeta).transpose(1, 2);
   std::ranges::stable_sort(
       order, [&](int64_t a, int64_t b) { return like.sym_stride(a) > like.sym_stride(b); });
   return order;
+}
+
+// PyTorch's results may be changed in ways that a view may not. It keeps the view's version, so
+// that the backward pass still notices a change.
+Tensor as_no_view(const Tensor& view) {
+  Tensor result = at::_unsafe_view_symint(view, view.sym_sizes());
+  if (!view.is_inference())
+    result.unsafeGetTensorImpl()->set_version_counter(
+        view.unsafeGetTensorImpl()->version_counter());
+  return result;
+}
+
+double scale_of(const SdpaCall& call) {
+  if (call.scale) return *call.scale;
+  return 1 / std::sqrt(static_cast<double>(call.query.sym_size(3).guard_int(__FILE__, __LINE__)));
 }
 
 }  // namespace
@@ -78,13 +98,16 @@ bool is_served(const SoftmaxAlong& call) {
 }
 
 Tensor serve(const SdpaCall& call) {
-  const Tensor q = call.query.transpose(1, 2);
   const at::SDPBackend back_end = pytorchs_back_end(call);
-  const auto size = static_cast<double>(q.sym_size(3).guard_int(__FILE__, __LINE__));
+  // That back end saves none of these tensors, so a program may change them before the backward
+  // pass.
+  const bool copies = back_end == at::SDPBackend::math && at::GradMode::is_enabled();
+  const auto own = [&](const Tensor& tensor) { return copies ? tensor.clone() : tensor; };
+  const Tensor q = own(call.query).transpose(1, 2);
   Values arguments{{"q", q},
-                   {"k", call.key.transpose(1, 2)},
-                   {"v", call.value.transpose(1, 2)},
-                   {"scale", call.scale.value_or(1 / std::sqrt(size))},
+                   {"k", own(call.key).transpose(1, 2)},
+                   {"v", own(call.value).transpose(1, 2)},
+                   {"scale", scale_of(call)},
                    {"dropout_p", call.dropout_p},
                    {"top_left", true},
                    {"out_order", result_order(back_end, q)}};
@@ -93,12 +116,11 @@ Tensor serve(const SdpaCall& call) {
     arguments.add("seed", at::randint(INT64_MAX, {}, q.options().dtype(at::kLong)));
   if (call.mask.defined() && call.mask.scalar_type() == at::kBool) {
     arguments.add("hide", unexpanded(call.mask, call.mask.dim()).logical_not());
-  } else {
-    arguments.add("bias", call.mask);
+  } else if (call.mask.defined()) {
+    arguments.add("bias", own(call.mask));
   }
   const Tensor out = Op::named("attention")(std::move(arguments)).tensor("out").transpose(1, 2);
-  // Only that back end lets its result be overwritten before the backward pass.
-  return back_end == at::SDPBackend::math && out.requires_grad() ? out.clone() : out;
+  return as_no_view(own(out));
 }
 
 Tensor serve(const SoftmaxAlong& call) {
