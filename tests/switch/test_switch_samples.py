@@ -27,7 +27,8 @@ def test_samples_and_errors(device, infos):
     served = 0
     for info in infos:
         errors = info.error_inputs(device) if info.error_inputs_func else []
-        samples = info.sample_inputs(device, torch.float32, requires_grad=True)
+        # Their scores reach the hundreds, where two right kernels in fp32 differ by 1e-3.
+        samples = info.sample_inputs(device, torch.float64, requires_grad=True)
         for sample in (*samples, *(error.sample_input for error in errors)):
             want = outcome(info, sample)
             with warpmax.enable(force=True) as switch:
@@ -36,7 +37,7 @@ def test_samples_and_errors(device, infos):
             if isinstance(want, str):
                 assert got == want
             elif not sample.kwargs.get("dropout_p"):
-                torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+                torch.testing.assert_close(got, want, rtol=1e-9, atol=1e-9)
     assert served > 3
 
 

@@ -14,6 +14,7 @@ constexpr int64_t kFewestTokens = 192;  // shorter sequences leave most of a til
 constexpr int64_t kSmallestHead = 40;   // narrower ones are padded to 64
 constexpr int64_t kTileTokens = 128;    // about what one block takes at a time
 constexpr int64_t kFewestTilesPerBlock = 2;
+constexpr int64_t kFewestProducts = int64_t{1} << 32;  // with fewer, the host's time decides
 // Softmax.
 constexpr int64_t kShortestRow = 64;
 constexpr int64_t kLongestRow = 131072;
@@ -58,8 +59,9 @@ Verdict by_speed(const SdpaCall& call) {
   if (multiprocessors == 0) return Verdict::kDevice;
   // The forward pass shares out the queries, and the backward pass the keys. Whether one will
   // follow is not asked, as a checkpointed layer must take the same route in both of its runs.
-  const bool fills =
-      fills_the_gpu(call.query, multiprocessors) && fills_the_gpu(call.key, multiprocessors);
+  const bool fills = fills_the_gpu(call.query, multiprocessors) &&
+                     fills_the_gpu(call.key, multiprocessors) &&
+                     known_at_least(call.query.sym_numel() * call.key.sym_size(2), kFewestProducts);
   return fills ? Verdict::kTaken : Verdict::kTooFewTiles;
 }
 
