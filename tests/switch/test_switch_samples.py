@@ -27,7 +27,7 @@ def test_samples_and_errors(device, infos):
     served = 0
     for info in infos:
         errors = info.error_inputs(device) if info.error_inputs_func else []
-        # Their scores reach the hundreds, where two right kernels in fp32 differ by 1e-3.
+        # Their scores are so large that PyTorch's own gradients in fp32 are off by 2e-4.
         samples = info.sample_inputs(device, torch.float64, requires_grad=True)
         for sample in (*samples, *(error.sample_input for error in errors)):
             want = outcome(info, sample)
