@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from warpmax._arguments import working_type
 from warpmax._attention import read_arguments
 from warpmax._ops.op import Results
 from warpmax._ops.options import Arguments
 from warpmax.distributed._layout import Layout
 from warpmax.distributed._passes import Backward, Forward
-from warpmax.distributed._piece_call import working_type
 
 
 class RanksInTurn:

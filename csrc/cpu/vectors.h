@@ -131,6 +131,16 @@ WARPMAX_INLINE double sum_of_vectors(int64_t length, Term term) {
   return sum;
 }
 
+// The same, for term(offset, count) as in for_each_vector(). Lanes past `count` must be 0.
+template <class Acc, class Term>
+WARPMAX_INLINE double sum_over_keys(int64_t length, Term term) {
+  using Whole = std::integral_constant<int64_t, Vectorized<Acc>::size()>;
+  const int64_t rest = length % Whole{};
+  const double sum =
+      sum_of_vectors<Acc>(length - rest, [&](int64_t offset) { return term(offset, Whole{}); });
+  return rest == 0 ? sum : sum + lane_sum(term(length - rest, rest));
+}
+
 template <class Acc>
 WARPMAX_INLINE Acc lane_max(Vectorized<Acc> vector) {
   return at::vec::vec_reduce_all<Acc>([](auto a, auto b) { return at::vec::clamp_min(a, b); },

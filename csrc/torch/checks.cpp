@@ -53,8 +53,8 @@ void check_broadcasts(c10::SymIntArrayRef shape, const char* name, c10::SymIntAr
                     per_key ? c10::str(". For [B, Sk], pass ", name, "[:, None, None, :]") : "");
 }
 
-void check_writable(const Tensor& tensor, const char* name) {
-  if (tensor.is_contiguous()) return;
+bool is_writable(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return true;
   c10::SmallVector<std::pair<int64_t, int64_t>, 8> dims;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.size(dim) > 1) dims.emplace_back(tensor.stride(dim), tensor.size(dim));
@@ -62,11 +62,16 @@ void check_writable(const Tensor& tensor, const char* name) {
   std::sort(dims.begin(), dims.end());
   int64_t reach = 0;
   for (const auto& [stride, size] : dims) {
-    TORCH_CHECK_VALUE(stride > reach, name, " overlaps itself (shape ", tensor.sizes(),
-                      ", strides ", tensor.strides(),
-                      "), so it cannot be written in place; pass a clone()");
+    if (stride <= reach) return false;
     reach += stride * (size - 1);
   }
+  return true;
+}
+
+void check_writable(const Tensor& tensor, const char* name) {
+  TORCH_CHECK_VALUE(is_writable(tensor), name, " overlaps itself (shape ", tensor.sizes(),
+                    ", strides ", tensor.strides(),
+                    "), so it cannot be written in place; pass a clone()");
 }
 
 void check_has_memory(const Tensor& tensor, const char* name) {

@@ -34,7 +34,8 @@ void check_like(const Tensor& tensor, const char* name, const Tensor& model, con
 
 void check_broadcasts(c10::SymIntArrayRef shape, const char* name, c10::SymIntArrayRef scores);
 
-// Raises if two elements may share an address.
+// Unless two elements may share an address.
+bool is_writable(const Tensor& tensor);
 void check_writable(const Tensor& tensor, const char* name);
 
 // Raises if the storage was freed or shrunk, as FSDP does between uses of a parameter.

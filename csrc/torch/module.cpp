@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 #include <torch/csrc/utils/python_symnode.h>
 
+#include "checks.h"
 #include "op.h"
 #include "softmax/raw.h"
 #include "switch/overrides.h"
@@ -102,6 +103,8 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly("results", [](const Op& op) { return listed(op.results()); })
       .def_property_readonly("derivative", [](const Op& op) { return op.derivative(); });
   module.def("in_forward_mode", in_forward_mode);
+  module.def("is_transformed", is_transformed);
+  module.def("is_writable", is_writable);
   bind_raw(module);
   bind_switch(module);
 }

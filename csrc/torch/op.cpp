@@ -77,6 +77,14 @@ class Op::BoxedKernel : public c10::OperatorKernel {
 
 void Op::define(torch::Library& library, const std::string& name, const std::string& arguments,
                 const Names& results, Kernel kernel, std::optional<Derivative> derivative) {
+  define_for_cpu(library, name, arguments, results, kernel);
+  Op& op = all_ops()[name];
+  op.derivative_ = std::move(derivative);
+  op.serve(library, c10::DispatchKey::CUDA);
+}
+
+void Op::define_for_cpu(torch::Library& library, const std::string& name,
+                        const std::string& arguments, const Names& results, Kernel kernel) {
   std::string schema = name + "(" + arguments + ") -> (";
   for (size_t i = 0; i < results.size(); ++i) schema += i == 0 ? "Tensor" : ", Tensor";
   library.def((schema + ")").c_str(), {at::Tag::pt2_compliant_tag});
@@ -85,14 +93,16 @@ void Op::define(torch::Library& library, const std::string& name, const std::str
   op.name_ = name;
   op.results_ = results;
   op.kernel_ = kernel;
-  op.derivative_ = std::move(derivative);
   op.handle_ = c10::Dispatcher::singleton().findSchemaOrThrow(("warpmax::" + name).c_str(), "");
   for (const c10::Argument& argument : op.handle_->schema().arguments())
     op.defaults_.push_back({Name(argument.name()), default_of(argument)});
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
-    auto function = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(op));
-    library.impl(name.c_str(), torch::dispatch(key, std::move(function)));
-  }
+  op.serve(library, c10::DispatchKey::CPU);
+  op.serve(library, c10::DispatchKey::Meta);
+}
+
+void Op::serve(torch::Library& library, c10::DispatchKey key) const {
+  auto function = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(*this));
+  library.impl(name_.c_str(), torch::dispatch(key, std::move(function)));
 }
 
 const Op& Op::named(std::string_view name) {

@@ -52,6 +52,10 @@ class Op {
                      const Names& results, Kernel kernel,
                      std::optional<Derivative> derivative = std::nullopt);
 
+  // For an op whose CUDA kernel and derivatives the Python package registers.
+  static void define_for_cpu(torch::Library& library, const std::string& name,
+                             const std::string& arguments, const Names& results, Kernel kernel);
+
   static const Op& named(std::string_view name);
 
   // The cheapest call that is still right. Profilers, dispatch modes and fake tensors see it.
@@ -66,6 +70,7 @@ class Op {
  private:
   class BoxedKernel;
 
+  void serve(torch::Library& library, c10::DispatchKey key) const;
   Values dispatch(const Values& arguments) const;
 
   std::string name_;

@@ -1,4 +1,4 @@
-"""Fused scaled, masked and causal softmax, and flash attention, for PyTorch."""
+"""Fused scaled, masked and causal softmax, its losses, and flash attention, for PyTorch."""
 
 from . import _derivatives as _derivatives
 from . import distributed as distributed
@@ -7,8 +7,10 @@ from . import megatron as megatron
 from . import raw as raw
 from . import transformers as transformers
 from ._attention import attention, attention_varlen
+from ._loss import cross_entropy, linear_cross_entropy, log_probs
 from ._sdpa import scaled_dot_product_attention
 from ._softmax import (
+    log_softmax,
     scaled_masked_softmax,
     scaled_softmax,
     scaled_upper_triang_masked_softmax,
@@ -23,7 +25,11 @@ __version__ = "0.2.0"
 __all__ = [
     "attention",
     "attention_varlen",
+    "cross_entropy",
     "enable",
+    "linear_cross_entropy",
+    "log_probs",
+    "log_softmax",
     "scaled_dot_product_attention",
     "scaled_masked_softmax",
     "scaled_softmax",

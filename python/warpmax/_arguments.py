@@ -10,7 +10,12 @@ from torch import Tensor
 Window = tuple[int | None, int | None]
 Align = Literal["bottom_right", "top_left"]
 
-FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+FLOAT_TYPES = (*_HALF_TYPES, torch.float32, torch.float64)
+
+
+def working_type(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def check_tensor(value: object, name: str) -> None:
@@ -85,6 +90,18 @@ def unwrapped(value: Any) -> Any:
     return int(value) if isinstance(value, bool) else value
 
 
+def _autocast_device(tensor: Tensor) -> str:
+    return "cuda" if tensor.is_cuda else "cpu"
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """As autocast casts an operand of a matrix product."""
+    device = _autocast_device(tensor)
+    if torch.is_autocast_enabled(device) and tensor.dtype in (*_HALF_TYPES, torch.float32):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
 def attention_inputs(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -95,13 +112,10 @@ def attention_inputs(
         check_operand(v, "v", q)
     if not torch._C._is_any_autocast_enabled():  # quicker than asking for one device
         return q, k, v, bias
-    device = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
+    if not torch.is_autocast_enabled(_autocast_device(q)):
         return q, k, v, bias
-    dtype = torch.get_autocast_dtype(device)
-    halves = (torch.float16, torch.bfloat16)
-    q, k, v = (t.to(dtype) if t.dtype in (*halves, torch.float32) else t for t in (q, k, v))
-    if isinstance(bias, Tensor) and bias.dtype in halves and bias.dtype != q.dtype:
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    if isinstance(bias, Tensor) and bias.dtype in _HALF_TYPES and bias.dtype != q.dtype:
         bias = bias.float()  # which any type takes, and which loses nothing
     return q, k, v, bias
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import Align, Window
+from ._arguments import Align, Window, working_type
 from ._window import key_offsets, outside
 
 
@@ -27,16 +27,20 @@ def scores(
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
     """The scores that enter the softmax, with -inf where hidden."""
-    queries, keys = (1, 1, *x.shape)[-2:]
-    offset = key_offsets(queries, keys, align, x.device).reshape(x.shape[-2:])
+    left, right = window or (None, None)
+    band = (left, 0 if causal else right)
+
+    def offsets() -> Tensor:
+        queries, keys = (1, 1, *x.shape)[-2:]
+        return key_offsets(queries, keys, align, x.device).reshape(x.shape[-2:])
 
     hidden = x == -torch.inf
     if bias is not None:
         hidden = hidden | (bias == -torch.inf)
     if hide is not None:
         hidden = hidden | hide.bool()
-    left, right = window or (None, None)
-    hidden = hidden | outside((left, 0 if causal else right), 0, offset)
+    if any(bound is not None for bound in band):
+        hidden = hidden | outside(band, 0, offsets())
 
     score = x.masked_fill(hidden, 0) * scale
     if softcap is not None:
@@ -44,8 +48,29 @@ def scores(
     if bias is not None:
         score = score + bias.to(x.dtype)
     if alibi_slopes is not None:
-        score = score - (_per_head(alibi_slopes, x) * offset.abs()).to(x.dtype)
+        score = score - (_per_head(alibi_slopes, x) * offsets().abs()).to(x.dtype)
     return score.masked_fill(hidden, -torch.inf)
+
+
+def transform_derivatives(x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    """The first and the second derivative of `transform_score` at the scaled `x`, if there is one.
+
+    Each transform, in the order in which they apply, takes the last one's score and chains both.
+    """
+    if "softcap" not in options:
+        return None
+    unit = torch.tanh(x * (options["scale"] / options["softcap"]))
+    first = 1 - unit * unit
+    return first, first * unit * (-2 / options["softcap"])
+
+
+def score_derivative(x: Tensor, shows: Tensor, options: dict[str, Any]) -> Tensor | float:
+    """By `x`, in the working precision. It is finite where `shows` is False."""
+    if "softcap" not in options:
+        return options["scale"]
+    found = transform_derivatives(x.to(working_type(x)).where(shows, 0), options)
+    assert found is not None
+    return found[0] * options["scale"]
 
 
 def probabilities(score: Tensor, sink: Tensor | None = None) -> Tensor:

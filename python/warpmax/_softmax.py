@@ -1,15 +1,14 @@
 """The public softmax functions."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _arguments
 from ._arguments import Align, Window
-from ._ops.options import read_options
-from ._ops.softmax import BACKWARD_INTO, IN_PLACE, SOFTMAX, gradient_from_y
+from ._ops.op import Op
+from ._ops.options import Arguments, read_options
+from ._ops.softmax import BACKWARD_INTO, IN_PLACE, LOG_SOFTMAX, SOFTMAX, gradient_from_y
 
 
 def softmax(
@@ -53,11 +52,6 @@ def softmax(
         tensor([[1.0000, 0.0000],
                 [0.5000, 0.5000]])
     """
-    _arguments.check_tensor(x, "x")
-    kernel_dtype = dtype
-    if dtype is not None and dtype != x.dtype:
-        _arguments.check_optional_tensors(bias=bias)
-        x, bias, kernel_dtype = _for_result_type(x, bias, dtype)
     given = {
         "scale": scale,
         "hide": hide,
@@ -70,28 +64,68 @@ def softmax(
         "sink": sink,
         "dropout_p": dropout_p,
     }
+    return _along(SOFTMAX, x, dim, dtype, given)
+
+
+def log_softmax(
+    x: Tensor,
+    dim: int = -1,
+    *,
+    dtype: torch.dtype | None = None,
+    scale: float = 1.0,
+    hide: Tensor | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """The logarithm of `softmax` with the same arguments, which any `dim` takes.
+
+    Hidden positions get -inf and no gradient.
+
+    Example:
+        >>> warpmax.log_softmax(torch.zeros(3), hide=torch.tensor([False, True, False]))
+        tensor([-0.6931,    -inf, -0.6931])
+    """
+    given = {"scale": scale, "hide": hide, "bias": bias, "softcap": softcap}
+    return _along(LOG_SOFTMAX, x, dim, dtype, given)
+
+
+def _along(op: Op, x: Tensor, dim: int, dtype: torch.dtype | None, given: Arguments) -> Tensor:
+    _arguments.check_tensor(x, "x")
+    kernel_dtype = dtype
+    if dtype is not None and dtype != x.dtype:
+        _arguments.check_optional_tensors(bias=given["bias"])
+        x, given["bias"], kernel_dtype = _for_result_type(x, given["bias"], dtype)
     options = read_options(x, given, {"dtype": kernel_dtype})
     if dim == -1 or (dim := _arguments.dimension(dim, x)) == -1:
         options["x"] = x
-        y = SOFTMAX(options)["y"]
+        y = op(options)["y"]
     else:
-        options = {
-            name: _for_other_dim(name, value, x, dim, causal) for name, value in options.items()
-        }
+        if op is SOFTMAX:
+            _check_for_other_dim(options, given["causal"])
+        for name in ("hide", "bias"):
+            if name in options:
+                options[name] = _with_dim_last(options[name], name, x, dim)
         options["x"] = x.movedim(dim, -1)
-        y = SOFTMAX(options)["y"].movedim(-1, dim).contiguous()
+        y = op(options)["y"].movedim(-1, dim).contiguous()
     return y if dtype is None else y.to(dtype)
 
 
-def _for_other_dim(name: str, value: Any, x: Tensor, dim: int, causal: bool) -> Any:
-    if name in ("hide", "bias"):
-        _arguments.check_broadcasts(value, name, x.shape)
-        return value[(None,) * (x.dim() - value.dim())].movedim(dim, -1)
-    if name in ("dtype", "scale", "top_left") or (name == "dropout_p" and value == 0):
-        return value
-    if name in ("left", "right"):
-        name = "causal" if causal else "window"
-    raise ValueError(f"{name} needs dim to be the last; another takes only scale, hide and bias")
+def _with_dim_last(tensor: Tensor, name: str, x: Tensor, dim: int) -> Tensor:
+    _arguments.check_broadcasts(tensor, name, x.shape)
+    return tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
+
+
+def _check_for_other_dim(options: Arguments, causal: bool) -> None:
+    for name, value in options.items():
+        if name in ("dtype", "scale", "hide", "bias", "top_left"):
+            continue
+        if name == "dropout_p" and value == 0:
+            continue
+        if name in ("left", "right"):
+            name = "causal" if causal else "window"
+        raise ValueError(
+            f"{name} needs dim to be the last; another takes only scale, hide and bias"
+        )
 
 
 def _for_result_type(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "warpmax/softmax/plan/bias_grad_params.h"
+#include "warpmax/softmax/plan/token_params.h"
 
 namespace warpmax::softmax::cpu_backend {
 
@@ -10,5 +11,13 @@ void backward(const Params& params);
 
 // Runs after backward(), whose row_dot it reads.
 void bias_grad(const Params& params, const BiasGradParams& grad_bias);
+
+// Of log_softmax. The backward pass works from y, and so takes only a scale.
+void log_forward(const Params& params);
+void log_backward(const Params& params);
+
+// The sums must start as zeros.
+void token_sums(const Params& params, const TokenParams& tokens);
+void token_sums_backward(const Params& params, const TokenParams& tokens);
 
 }  // namespace warpmax::softmax::cpu_backend

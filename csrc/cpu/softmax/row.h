@@ -1,6 +1,8 @@
 // One row on the CPU: its scores, a vector at a time, and its dropout.
 #pragma once
 
+#include <c10/core/CPUAllocator.h>
+
 #include <cstring>
 
 #include "cpu/row_scores.h"
@@ -13,6 +15,33 @@ inline namespace CPU_CAPABILITY {
 // Keys worked on at once. A row of one tile is computed once; a longer one is computed again for
 // its second pass, so that no buffer grows with the row.
 inline constexpr int64_t kTileKeys = 16384;
+
+// Calls step(index) on rows [begin, end). It counts instead of dividing, which short rows would
+// notice.
+template <class Step>
+WARPMAX_INLINE void for_each_row(const Params& params, int64_t begin, int64_t end, Step step) {
+  RowIndex<int64_t> index = params.row_index(begin);
+  for (int64_t number = begin; number < end; ++number) {
+    step(index);
+    if (++index.query == params.size[kQuery]) index = params.row_index(number + 1);
+  }
+}
+
+// Room for a tile of a row, in whole vectors. A thread's stack may be too small for it.
+template <class Acc>
+class TileBuffer {
+  using V = Vectorized<Acc>;
+
+ public:
+  explicit TileBuffer(int64_t keys)
+      : memory_(c10::GetDefaultCPUAllocator()->allocate(
+            ceil_div(smaller(keys, kTileKeys), V::size()) * sizeof(V))) {}
+
+  Acc* at(int64_t offset) const { return static_cast<Acc*>(memory_.get()) + offset; }
+
+ private:
+  c10::DataPtr memory_;
+};
 
 template <class X>
 class Row {

@@ -105,6 +105,8 @@ void SoftmaxCall::for_each_batch(const Launch& launch) {
   }
 }
 
+void SoftmaxCall::on_cpu(c10::function_ref<void()> launch) { for_each_batch(launch); }
+
 void SoftmaxCall::forward() {
 #ifdef WARPMAX_WITH_CUDA
   if (device_.is_cuda()) {

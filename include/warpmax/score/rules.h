@@ -22,6 +22,11 @@ WARPMAX_INLINE V unless_hidden(V before, V after) {
   return Math<V>::where(is_hidden(before), hidden_score<V>(), after);
 }
 
+template <class V>
+WARPMAX_INLINE V zero_if_hidden(V score, V value) {
+  return Math<V>::where(is_hidden(score), V(0), value);
+}
+
 // A positive scale keeps -inf by itself, which saves the tuned kernels two instructions.
 template <bool kKnownPositive = false, class V>
 WARPMAX_INLINE V apply_scale(V x, V scale) {

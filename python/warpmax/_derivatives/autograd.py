@@ -37,6 +37,11 @@ class Rule(Protocol):
     def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results: ...
 
 
+def is_differentiated() -> bool:
+    """In a backward pass: whether its own derivative may be taken."""
+    return torch.is_grad_enabled() or native.is_transformed()
+
+
 def _parted(values: Arguments) -> tuple[Arguments, Arguments]:
     """The tensors, which autograd must save itself, and the others."""
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}

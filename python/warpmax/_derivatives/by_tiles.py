@@ -5,9 +5,8 @@ none the outputs themselves. The op gives `D` under the outputs' names, and the 
 `sum(grads * D)` under the inputs' names. Its sink has one number for each row.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -154,23 +153,11 @@ def _of_tile(call: Derivative, tile: Tile, wanted: list[str], work: torch.dtype)
     return {name: tensor.detach() for name, tensor in among(outputs | gradients, wanted).items()}
 
 
-@contextlib.contextmanager
-def _own_graph(device: torch.device) -> Iterator[None]:
-    """Autograd is off inside an op, and the caller's autocast and hooks are not meant for this."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-            keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-            stack.enter_context(keep)
-        yield
-
-
 def _run(arguments: Arguments) -> Tensors:
     call, sums = Derivative.of(arguments), _zero_results(arguments)
     work = next(iter(sums.values())).dtype
     for tile in tiles_of(arguments):
-        with _own_graph(arguments["q"].device):
+        with python_op.own_graph(arguments["q"].device):
             found = _of_tile(call, tile, list(sums), work)
         for name, tensor in found.items():
             tile.part(name, sums[name]).add_(tensor)

@@ -12,23 +12,11 @@ from .._arguments import Align
 from .._ops.op import Results
 from .._ops.options import Arguments
 from .._ops.softmax import BACKWARD, SOFTMAX
-from .._reference import per_head_shape
+from .._reference import per_head_shape, transform_derivatives
 from .._window import key_offsets
 from . import autograd
 
 _FIRST = SOFTMAX.native.derivative
-
-
-def _transform_derivatives(x: Tensor, options: Arguments) -> tuple[Tensor, Tensor] | None:
-    """The first and the second derivative of `transform_score` at the scaled `x`, if there is one.
-
-    Each transform, in the order in which they apply, takes the last one's score and chains both.
-    """
-    if "softcap" not in options:
-        return None
-    unit = torch.tanh(x * (options["scale"] / options["softcap"]))
-    first = 1 - unit * unit
-    return first, first * unit * (-2 / options["softcap"])
 
 
 def _distances(kept: Arguments) -> Tensor:
@@ -61,7 +49,7 @@ class _Rows:
 
         # The scores' first and second derivative by x.
         self.by_x, self.twice_by_x = kept["scale"], None
-        if self.from_x and (found := _transform_derivatives(self.shown(saved), kept)):
+        if self.from_x and (found := transform_derivatives(self.shown(saved), kept)):
             self.by_x, self.twice_by_x = found[0] * self.by_x, found[1] * self.by_x**2
 
     def shown(self, tensor: Tensor) -> Tensor:

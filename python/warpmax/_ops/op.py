@@ -1,6 +1,6 @@
 """An op, and the one choice of how to call it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,15 @@ class Signature:
         """The dispatcher leaves out last arguments that have their defaults."""
         pairs = zip(self.defaults, values, strict=False)
         return {name: value for name, value in pairs if value is not None}
+
+    def by_position(self, kernel: Callable[[Arguments], Results]) -> Callable[..., Any]:
+        """`kernel` as the dispatcher calls it."""
+
+        def call(*values: Any) -> Any:
+            results = tuple(map(kernel(self.named(values)).get, self.results))
+            return results if len(results) > 1 else next(iter(results), None)
+
+        return call
 
     def named_results(self, values: Sequence[Any] | Tensor | None) -> Results:
         values = (values,) if isinstance(values, Tensor) else values or ()

@@ -15,6 +15,8 @@ SOFTMAX = Op("softmax")
 IN_PLACE = Op("softmax_")
 BACKWARD = Op("softmax_backward")
 BACKWARD_INTO = Op("softmax_backward_into")
+LOG_SOFTMAX = Op("log_softmax")
+LOG_BACKWARD = Op("log_softmax_backward")
 
 
 def gradient_from_y(grad: Tensor, y: Tensor, **options: Any) -> Tensor:
@@ -47,10 +49,7 @@ def _mapped(op: Op, scores: str, samples: int, arguments: Arguments, dims: vmap.
                 )
             if name not in dims:
                 return tensor
-        if name in dims:
-            tensor = tensor.movedim(dims[name], 0)
-        else:
-            tensor = tensor.expand(samples, *tensor.shape)
+        tensor = vmap.samples_first(arguments, name, dims, samples)
         return tensor.view(padded(tensor.shape[1:]))
 
     joined: Arguments = {
@@ -66,5 +65,6 @@ def _mapped(op: Op, scores: str, samples: int, arguments: Arguments, dims: vmap.
     }
 
 
-for _op, _scores in ((SOFTMAX, "x"), (IN_PLACE, "x"), (BACKWARD, "saved"), (BACKWARD_INTO, "y")):
+_SCORES = {SOFTMAX: "x", IN_PLACE: "x", BACKWARD: "saved", BACKWARD_INTO: "y", LOG_SOFTMAX: "x"}
+for _op, _scores in _SCORES.items():
     vmap.register(_op, functools.partial(_mapped, _op, _scores))

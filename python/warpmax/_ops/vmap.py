@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .op import Results, Signature
 from .options import Arguments
@@ -19,9 +20,16 @@ def register(op: Signature, rule: Rule) -> None:
         if not op.results:
             return None, None
         results = tuple(found.get(name) for name in op.results)
+        if len(results) == 1:
+            return results[0], 0
         return results, tuple(None if result is None else 0 for result in results)
 
     torch.library.register_vmap(op.overload, kernel)
+
+
+def samples_first(arguments: Arguments, name: str, dims: Dims, samples: int) -> Tensor:
+    tensor = arguments[name]
+    return tensor.movedim(dims[name], 0) if name in dims else tensor.expand(samples, *tensor.shape)
 
 
 def by_loop(op: Signature, samples: int, arguments: Arguments, dims: Dims) -> Results:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
+from .._arguments import working_type
 from ._passes import Backward, Forward
-from ._piece_call import working_type
 
 
 class _Transfer:

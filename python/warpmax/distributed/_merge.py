@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from .._arguments import working_type
 from ._layout import Run
-from ._piece_call import tokens_in, working_type
+from ._piece_call import tokens_in
 
 
 def rounded_lse(large: Tensor, small: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

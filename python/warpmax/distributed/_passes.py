@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._arguments import working_type
 from .._ops.attention import ATTENTION, BACKWARD
 from .._ops.op import Results
 from .._ops.options import Arguments
 from ._layout import Chunks, Layout
 from ._merge import Merge, rounded_lse
-from ._piece_call import alibi_on_diagonal, piece_arguments, summed, tokens_in, working_type
+from ._piece_call import alibi_on_diagonal, piece_arguments, summed, tokens_in
 from ._pieces import MOST_PIECES, Piece, Plan
 
 _SEED_BYTES = 8

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from .._arguments import working_type
 from .._ops.options import Arguments
 from .._seeds import seed_of_part
 from ._layout import Run, slot_of
@@ -52,10 +53,6 @@ def alibi_on_diagonal(whole: Arguments, piece: Piece) -> Tensor | float:
         return -distance * slopes[..., None]
     token = torch.arange(len(whole["q"]), device=slopes.device)
     return (-distance[:, None] * slopes)[slot_of(token, piece.queries.start)].T
-
-
-def working_type(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def summed(parts: Iterable[tuple[Run, Tensor]], like: Tensor) -> Tensor:

@@ -1,0 +1,54 @@
+// What the ops on rows share: the layout that their kernels need, and the types that they give.
+#pragma once
+
+#include "checks.h"
+#include "values.h"
+
+namespace warpmax::ops {
+
+inline bool has_adjacent_keys(const Tensor& tensor) {
+  return tensor.dim() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) == 1;
+}
+
+// A tensor whose keys are not adjacent is copied: into `result` if that can hold it, because the
+// kernels then work in place and nothing more is allocated.
+inline Tensor with_adjacent_keys(const Tensor& tensor, const Tensor& result = {}) {
+  if (has_adjacent_keys(tensor)) return tensor;
+  if (result.defined() && result.dtype() == tensor.dtype()) return result.copy_(tensor);
+  return tensor.contiguous();
+}
+
+// An input that shares memory with the result is safe only if each element is its own result.
+inline Tensor safe_from(const Tensor& result, const Tensor& input) {
+  if (!input.defined() || !input.is_alias_of(result)) return input;
+  const bool same = input.const_data_ptr() == result.const_data_ptr() &&
+                    input.sizes() == result.sizes() && input.strides() == result.strides() &&
+                    input.dtype() == result.dtype();
+  return same ? input : input.clone();
+}
+
+// Calls write() with `result`, or with a stand-in that has adjacent keys.
+template <class Write>
+void overwrite(const Tensor& result, const char* name, const Write& write) {
+  if (result.is_meta() || result.numel() == 0) return;
+  check_writable(result, name);
+  result.unsafeGetTensorImpl()->bump_version();
+  result.mutable_data_ptr();
+  const Tensor target = with_adjacent_keys(result);
+  write(target);
+  if (!target.is_same(result)) result.copy_(target);
+}
+
+// x's own type, or fp32 for a half type.
+inline void check_result_type(at::ScalarType x_type, at::ScalarType y_type) {
+  const bool half = x_type == at::kHalf || x_type == at::kBFloat16;
+  TORCH_CHECK_TYPE(y_type == x_type || (half && y_type == at::kFloat), "scores of ",
+                   name_of(x_type), " cannot have probabilities of ", name_of(y_type),
+                   "; the kernels keep the type, or widen a half type to torch.float32");
+}
+
+inline at::ScalarType type_or(const c10::IValue& type, const Tensor& like) {
+  return type.isNone() ? like.scalar_type() : type.toScalarType();
+}
+
+}  // namespace warpmax::ops

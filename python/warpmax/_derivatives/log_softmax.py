@@ -1,0 +1,51 @@
+"""The derivatives of `log_softmax`. They follow from y, and from x too with a softcap."""
+
+import torch
+from torch import Tensor
+
+from .._arguments import working_type
+from .._composed import log_softmax as composed
+from .._ops.op import Results
+from .._ops.options import Arguments
+from .._ops.softmax import LOG_BACKWARD, LOG_SOFTMAX
+from .._reference import score_derivative
+from . import autograd
+
+
+def _by_x(kept: Arguments) -> Tensor | float:
+    x = kept["x" if "x" in kept else "y"]  # without a softcap its values do not matter
+    return score_derivative(x, kept["y"] != -torch.inf, kept)
+
+
+class _OfLogSoftmax:
+    results = LOG_SOFTMAX.results
+
+    def keep(self, arguments: Arguments, results: Results) -> Arguments:
+        x = arguments["x"]
+        kept = {"y": results["y"], "scale": arguments["scale"], "x_dtype": x.dtype}
+        if "softcap" in arguments:
+            kept |= {"x": x, "softcap": arguments["softcap"]}
+        if "bias" in arguments:
+            kept["bias_shape"] = arguments["bias"].shape
+        return kept
+
+    def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
+        if not grads:
+            return {}
+        if wanted == ["x"] and "softcap" not in kept and not autograd.is_differentiated():
+            return {"x": LOG_BACKWARD.dispatch(kept | {"grad": grads["y"]})["grad_x"]}
+        of_scores = composed.score_gradient(kept["y"], grads["y"])
+        found = {"x": of_scores * _by_x(kept)} if "x" in wanted else {}
+        if "bias" in wanted:
+            found["bias"] = of_scores.sum_to_size(kept["bias_shape"])
+        return found
+
+    def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
+        y = results["y"]
+        step = torch.zeros_like(y, dtype=working_type(y)) + tangents.get("bias", 0)
+        if "x" in tangents:
+            step = step + tangents["x"].to(step.dtype) * _by_x(self.keep(arguments, results))
+        return {"y": composed.tangent(y, step)}
+
+
+autograd.register(LOG_SOFTMAX, _OfLogSoftmax())

@@ -1,0 +1,43 @@
+"""The derivatives of the sums behind the losses."""
+
+import torch
+
+from .._composed.token_sums import Rows
+from .._ops.extension import native
+from .._ops.op import Results
+from .._ops.options import Arguments
+from .._ops.token_sums import BACKWARD, BACKWARD_IN_PLACE, SUMS
+from . import autograd
+
+
+class _OfSums:
+    results = SUMS.results[1:]
+
+    def keep(self, arguments: Arguments, results: Results) -> Arguments:
+        # Under hooks, as in checkpointing, no version check guards another node that reads them.
+        hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        overwrites = arguments["overwrites"] and not hooked
+        return arguments | {"max": results["max"], "overwrites": overwrites}
+
+    def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
+        grads = {name: grads[name] for name in self.results if name in grads}
+        if not grads:
+            return {}
+        call, logits = kept | grads, kept["logits"]
+        if autograd.is_differentiated():
+            return {"logits": Rows(call).gradient()}
+        if kept["overwrites"] and not torch.compiler.is_compiling() and native.is_writable(logits):
+            BACKWARD_IN_PLACE.dispatch(call)
+            return {"logits": logits.detach()}
+        return {"logits": BACKWARD.dispatch(call)["grad_logits"]}
+
+    def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
+        if "class_weight" in tangents:
+            raise ValueError("weight has a tangent; as in PyTorch, the loss takes it as a constant")
+        rows = Rows(self.keep(arguments, results))
+        step = tangents["logits"].where((rows.logits != -torch.inf) & ~rows.ignored, 0)
+        slopes = rows.slopes([name for name in self.results if name in results])
+        return {name: (slope * step).sum(-1) for name, slope in slopes.items()}
+
+
+autograd.register(SUMS, _OfSums())
