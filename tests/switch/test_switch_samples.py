@@ -5,7 +5,12 @@ import torch
 
 import warpmax
 
-NAMES = ["nn.functional.scaled_dot_product_attention", "softmax"]
+NAMES = [
+    "nn.functional.scaled_dot_product_attention",
+    "nn.functional.cross_entropy",
+    "softmax",
+    "log_softmax",
+]
 
 
 @pytest.fixture(scope="module", params=NAMES)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include <optional>
 
@@ -26,11 +27,24 @@ struct SoftmaxAlong {
   const Tensor& x;
   int64_t dim;
   at::ScalarType result_type;
+  bool logarithm;
+};
+
+struct CrossEntropyCall {
+  const Tensor& logits;  // with the classes in dimension 1
+  const Tensor& target;
+  const Tensor& weight;  // undefined: none
+  int64_t reduction;
+  const c10::SymInt& ignore_index;
+  double label_smoothing;
 };
 
 // Only calls that PyTorch accepts on every route, so that its errors stay its own.
 bool is_served(const SdpaCall& call);
 bool is_served(const SoftmaxAlong& call);
+bool is_served(const CrossEntropyCall& call);
+
+Verdict by_speed(const CrossEntropyCall& call);
 
 // The rest are for a call that is_served().
 Verdict by_speed(const SdpaCall& call);
@@ -38,5 +52,6 @@ Verdict by_speed(const SoftmaxAlong& call);
 
 Tensor serve(const SdpaCall& call);
 Tensor serve(const SoftmaxAlong& call);
+Tensor serve(const CrossEntropyCall& call, pybind11::handle cross_entropy);  // the Python function
 
 }  // namespace warpmax::ops

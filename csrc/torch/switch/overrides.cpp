@@ -3,10 +3,13 @@
 #include "switch/overrides.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/log_softmax_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/softmax_compositeimplicitautograd_dispatch.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 
@@ -35,9 +38,14 @@ struct Function {
 
 Function switched_sdpa{"scaled_dot_product_attention"};
 Function switched_softmax{"softmax"};
+Function switched_log_softmax{"log_softmax"};
+Function switched_cross_entropy{"cross_entropy"};
 std::atomic<bool> ignores_speed = false;
+thread_local bool is_in_pytorchs_loss = false;  // which calls log_softmax
 Precedents precedents;
-py::handle are_compiled;  // a Python function of tensors, which is never released
+// Python functions, which are never released.
+py::handle are_compiled;
+py::handle fused_cross_entropy;
 
 bool is_plain(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kPlain{DispatchKey::CPU,
@@ -92,11 +100,20 @@ Verdict verdict_on(const SoftmaxAlong& call) {
   return is_served(call) ? unless_slower(call) : Verdict::kNotServed;
 }
 
+// Speed comes first, because the other rule reads the targets.
+Verdict verdict_on(const CrossEntropyCall& call) {
+  if (c10::impl::dispatch_mode_enabled()) return Verdict::kTraced;
+  if (!is_plain(call.logits) || !is_plain(call.target) || !is_plain(call.weight))
+    return Verdict::kSubclass;
+  if (const Verdict verdict = unless_slower(call); verdict != Verdict::kTaken) return verdict;
+  return is_served(call) ? Verdict::kTaken : Verdict::kNotServed;
+}
+
 // These ops have no derivative of their own, so a kernel above autograd builds the graph. Inference
 // mode reaches the one below it, and so do PyTorch's own kernels, whose calls stay theirs.
 template <bool kAboveAutograd>
 bool is_the_programs_call() {
-  return kAboveAutograd || c10::InferenceMode::is_enabled();
+  return (kAboveAutograd || c10::InferenceMode::is_enabled()) && !is_in_pytorchs_loss;
 }
 
 template <bool kAboveAutograd>
@@ -113,24 +130,47 @@ Tensor sdpa_override(const Tensor& query, const Tensor& key, const Tensor& value
   return serve(call);
 }
 
-template <bool kAboveAutograd>
+template <bool kAboveAutograd, bool kLogarithm>
 Tensor softmax_override(const Tensor& x, int64_t dim, std::optional<at::ScalarType> dtype) {
-  const SoftmaxAlong call{x, dim, dtype.value_or(x.scalar_type())};
-  if (!switched_softmax.is_on || !is_the_programs_call<kAboveAutograd>() ||
-      !switched_softmax.takes(verdict_on(call)))
-    return at::compositeimplicitautograd::softmax(x, dim, dtype);
-  return serve(call);
+  const SoftmaxAlong call{x, dim, dtype.value_or(x.scalar_type()), kLogarithm};
+  Function& switched = kLogarithm ? switched_log_softmax : switched_softmax;
+  if (switched.is_on && is_the_programs_call<kAboveAutograd>() && switched.takes(verdict_on(call)))
+    return serve(call);
+  return kLogarithm ? at::compositeimplicitautograd::log_softmax(x, dim, dtype)
+                    : at::compositeimplicitautograd::softmax(x, dim, dtype);
+}
+
+template <bool kAboveAutograd>
+Tensor cross_entropy_override(const Tensor& logits, const Tensor& target,
+                              const std::optional<Tensor>& weight, int64_t reduction,
+                              c10::SymInt ignore_index, double label_smoothing) {
+  const Tensor given_weight = weight.value_or(Tensor());
+  const CrossEntropyCall call{logits,    target,       given_weight,
+                              reduction, ignore_index, label_smoothing};
+  if (switched_cross_entropy.is_on && is_the_programs_call<kAboveAutograd>() &&
+      switched_cross_entropy.takes(verdict_on(call)))
+    return serve(call, fused_cross_entropy);
+  const bool was_inside = std::exchange(is_in_pytorchs_loss, true);
+  const auto leave = c10::make_scope_exit([&] { is_in_pytorchs_loss = was_inside; });
+  return at::compositeimplicitautograd::cross_entropy_loss_symint(
+      logits, target, weight, reduction, std::move(ignore_index), label_smoothing);
 }
 
 // For good: another thread may be inside a kernel at any time, so none can be removed.
-void install(const py::function& function) {
-  are_compiled = function.inc_ref();
+void install(const py::function& compiled, const py::function& cross_entropy) {
+  are_compiled = compiled.inc_ref();
+  fused_cross_entropy = cross_entropy.inc_ref();
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   const auto add = [&]<bool kAboveAutograd>(DispatchKey key) {
     library->impl("scaled_dot_product_attention",
                   torch::dispatch(key, TORCH_FN(sdpa_override<kAboveAutograd>)));
-    library->impl("softmax.int", torch::dispatch(key, TORCH_FN(softmax_override<kAboveAutograd>)));
+    library->impl("softmax.int",
+                  torch::dispatch(key, TORCH_FN((softmax_override<kAboveAutograd, false>))));
+    library->impl("log_softmax.int",
+                  torch::dispatch(key, TORCH_FN((softmax_override<kAboveAutograd, true>))));
+    library->impl("cross_entropy_loss",
+                  torch::dispatch(key, TORCH_FN(cross_entropy_override<kAboveAutograd>)));
   };
   add.operator()<true>(DispatchKey::AutogradCPU);
   add.operator()<false>(DispatchKey::CPU);
@@ -140,9 +180,11 @@ void install(const py::function& function) {
 #endif
 }
 
-void set_switch(bool attention, bool softmax, bool force) {
+void set_switch(bool attention, bool softmax, bool cross_entropy, bool force) {
   switched_sdpa.is_on = attention;
   switched_softmax.is_on = softmax;
+  switched_log_softmax.is_on = softmax;
+  switched_cross_entropy.is_on = cross_entropy;
   ignores_speed = force;
   precedents.forget();
 }
@@ -150,7 +192,8 @@ void set_switch(bool attention, bool softmax, bool force) {
 // By function and reason, since the process began. A call that we took has no reason.
 py::dict switch_counts() {
   py::dict counts;
-  for (const Function* function : {&switched_sdpa, &switched_softmax}) {
+  for (const Function* function :
+       {&switched_sdpa, &switched_softmax, &switched_log_softmax, &switched_cross_entropy}) {
     for (size_t i = 0; i < function->counts.size(); ++i)
       counts[py::make_tuple(function->name, kVerdictTexts[i])] = function->counts[i].load();
   }

@@ -1,5 +1,7 @@
 // The calls of PyTorch's that our ops serve with the same meaning.
 #include <ATen/SDPBackend.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/Reduction.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_fused_sdp_choice_ops.h>
 #include <ATen/ops/_unsafe_view.h>
@@ -77,6 +79,16 @@ double scale_of(const SdpaCall& call) {
   return 1 / std::sqrt(static_cast<double>(call.query.sym_size(3).guard_int(__FILE__, __LINE__)));
 }
 
+// On a GPU the host would have to wait for the answer. There a stray target gives NaN, where
+// PyTorch's kernel ends the process.
+bool has_only_classes(const CrossEntropyCall& call) {
+  if (!call.target.is_cpu()) return true;
+  // torch.func may have wrapped the targets of a whole vmap, which cannot be read.
+  if (call.target.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) return false;
+  const Tensor strays = call.target.lt(0).logical_or(call.target.ge(call.logits.size(1)));
+  return !strays.logical_and(call.target.ne(call.ignore_index.expect_int())).any().item<bool>();
+}
+
 }  // namespace
 
 bool is_served(const SdpaCall& call) {
@@ -95,6 +107,20 @@ bool is_served(const SoftmaxAlong& call) {
   const bool widens = x.element_size() == 2 && call.result_type == at::kFloat;
   return holds_floats(x) && (call.dim == -1 || call.dim == x.dim() - 1) &&
          (call.result_type == x.scalar_type() || widens);
+}
+
+bool is_served(const CrossEntropyCall& call) {
+  const auto& [logits, target, weight] = std::tie(call.logits, call.target, call.weight);
+  if (!holds_floats(logits) || logits.dim() != 2 || target.scalar_type() != at::kLong ||
+      target.sizes() != logits.sizes().slice(0, 1) || target.device() != logits.device())
+    return false;
+  const bool weight_fits =
+      !weight.defined() ||
+      (weight.sizes() == logits.sizes().slice(1) && weight.dtype() == logits.dtype() &&
+       weight.device() == logits.device() && !weight.requires_grad() &&
+       !weight._fw_grad(0).defined());
+  return weight_fits && call.reduction >= 0 && call.reduction < at::Reduction::END &&
+         call.label_smoothing >= 0 && call.label_smoothing <= 1 && has_only_classes(call);
 }
 
 Tensor serve(const SdpaCall& call) {
@@ -124,7 +150,22 @@ Tensor serve(const SdpaCall& call) {
 }
 
 Tensor serve(const SoftmaxAlong& call) {
-  return Op::named("softmax")({{"x", call.x}, {"dtype", call.result_type}}).tensor("y");
+  const Op& op = Op::named(call.logarithm ? "log_softmax" : "softmax");
+  return op({{"x", call.x}, {"dtype", call.result_type}}).tensor("y");
+}
+
+Tensor serve(const CrossEntropyCall& call, pybind11::handle cross_entropy) {
+  using namespace pybind11::literals;
+  constexpr const char* kReductions[] = {"none", "mean", "sum"};
+  // On a GPU autocast passes over cross_entropy, and widens the nll_loss within it.
+  const bool widens = at::autocast::is_autocast_enabled(call.logits.device().type());
+  const pybind11::gil_scoped_acquire gil;
+  const auto loss = cross_entropy(call.logits, call.target, "weight"_a = call.weight,
+                                  "reduction"_a = kReductions[call.reduction],
+                                  "ignore_index"_a = call.ignore_index.expect_int(),
+                                  "label_smoothing"_a = call.label_smoothing)
+                        .cast<Tensor>();
+  return widens ? loss : loss.to(call.logits.scalar_type());
 }
 
 }  // namespace warpmax::ops

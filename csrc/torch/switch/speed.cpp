@@ -67,7 +67,7 @@ Verdict by_speed(const SdpaCall& call) {
 
 Verdict by_speed(const SoftmaxAlong& call) {
   const Tensor& x = call.x;
-  if (!x.is_cuda()) return Verdict::kDevice;
+  if (!x.is_cuda() || call.logarithm) return Verdict::kDevice;
   if (call.result_type != x.scalar_type() || call.result_type == at::kDouble) return Verdict::kType;
   if (x.numel() < kFewestScores) return Verdict::kTooFewTiles;
   if (x.size(-1) < kShortestRow || x.size(-1) > kLongestRow || !x.is_contiguous())
@@ -75,5 +75,8 @@ Verdict by_speed(const SoftmaxAlong& call) {
   if (x.numel() / x.size(-1) < kFewestRows) return Verdict::kTooFewTiles;
   return hopper_multiprocessors(x.device()) == 0 ? Verdict::kDevice : Verdict::kTaken;
 }
+
+// A GPU has no kernels of ours for it, as it has none for log_softmax.
+Verdict by_speed(const CrossEntropyCall& /*call*/) { return Verdict::kDevice; }
 
 }  // namespace warpmax::ops

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .. import _arguments
+from .._loss import cross_entropy
 from .._ops.extension import native
 from .flash_attn import stand_in_for_flash_attn
 
@@ -20,6 +21,7 @@ _CACHE_TAG = " warpmax"
 class _Settings(NamedTuple):
     attention: bool = False
     softmax: bool = False
+    cross_entropy: bool = False
     force: bool = False
 
 
@@ -81,9 +83,15 @@ def _are_compiled(*tensors: Tensor | None) -> bool:
     )
 
 
+def _cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """PyTorch's does not keep the logits, so a program may change them before the backward pass."""
+    keeps = torch.is_grad_enabled() and logits.requires_grad
+    return cross_entropy(logits.clone() if keeps else logits, target, **options)
+
+
 @functools.cache
 def _install() -> None:
-    native.install_switch(_are_compiled)
+    native.install_switch(_are_compiled, _cross_entropy)
     # The compiler's dispatcher remembers which kernel it chose.
     torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
 
@@ -99,7 +107,12 @@ def _follow_the_newest() -> None:
 
 
 def enable(
-    *, attention: bool = True, softmax: bool = True, flash_attn: bool = False, force: bool = False
+    *,
+    attention: bool = True,
+    softmax: bool = True,
+    cross_entropy: bool = True,
+    flash_attn: bool = False,
+    force: bool = False,
 ) -> Switch:
     """Takes PyTorch's own calls, in all threads, where warpmax is known to be at least as fast.
 
@@ -108,7 +121,8 @@ def enable(
 
     Args:
         attention: Take `scaled_dot_product_attention`.
-        softmax: Take `softmax`.
+        softmax: Take `softmax` and `log_softmax`.
+        cross_entropy: Take `cross_entropy`.
         flash_attn: Let `import flash_attn` find `warpmax.flash_attn`, unless the real one is
             installed. This cannot be undone.
         force: Take every call that warpmax serves, whatever its speed.
@@ -119,7 +133,7 @@ def enable(
         >>> switch.served
         Counter({'softmax': 1})
     """
-    given = zip((attention, softmax, force), _Settings._fields, strict=True)
+    given = zip((attention, softmax, cross_entropy, force), _Settings._fields, strict=True)
     settings = _Settings(*(_arguments.flag(value, name) for value, name in given))
     if _arguments.flag(flash_attn, "flash_attn"):
         stand_in_for_flash_attn()
