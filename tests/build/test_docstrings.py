@@ -16,6 +16,8 @@ SURFACES = (
     "flash_attn",
     "flash_attn.bert_padding",
     "flash_attn.layers.rotary",
+    "flash_attn.losses.cross_entropy",
+    "flash_attn.ops.triton.cross_entropy",
     "megatron",
     "raw",
 )
@@ -25,6 +27,7 @@ DOCUMENTED = [
     *map(".".join, EXPORTS),
     "flash_attn",
     "raw",
+    "transformers.fuse_loss",
     "transformers.register",
 ]
 

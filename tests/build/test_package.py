@@ -22,14 +22,17 @@ def test_older_instruction_sets(capability):
         pytest.skip("this CPU has only the baseline kernels, which the other tests run")
     program = """
 import torch, test_attention_gradients, test_attention_parity, test_softmax_parity
+import test_log_softmax, test_loss_parity
 for dtype in test_softmax_parity.ALL_TYPES:
     for keys in (1, 9, 64, 197, 16392):
         test_softmax_parity.test_lengths("cpu", dtype, keys)
+        test_log_softmax.test_lengths("cpu", dtype, keys)
+        test_loss_parity.test_vocabularies("cpu", dtype, keys)
     test_attention_parity.test_head_sizes("cpu", dtype, 13, 50)
     test_attention_gradients.test_head_sizes("cpu", dtype, 13, 50)
 print(torch.backends.cpu.get_cpu_capability())
 """
-    folders = (str(Path(__file__).parents[1] / name) for name in ("softmax", "attention"))
+    folders = (str(Path(__file__).parents[1] / name) for name in ("softmax", "loss", "attention"))
     path = os.pathsep.join([*folders, *sys.path])
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability, "PYTHONPATH": path}
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

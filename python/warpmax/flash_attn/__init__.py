@@ -12,6 +12,7 @@ Example:
 
 from . import bert_padding as bert_padding
 from . import layers as layers
+from . import losses as losses
 from . import ops as ops
 from .flash_attn_interface import (
     flash_attn_func,

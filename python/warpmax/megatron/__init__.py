@@ -1,4 +1,4 @@
-"""Megatron's softmax and core attention on warpmax's kernels. It imports without Megatron."""
+"""Megatron's softmax, core attention and loss on warpmax's kernels. It imports without Megatron."""
 
 from ._core_attention import DotProductAttention
 from ._fused_softmax import (
@@ -7,6 +7,7 @@ from ._fused_softmax import (
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
+from ._loss import fuse_loss, vocab_parallel_cross_entropy
 from ._patch import PatchReport, patch
 
 __all__ = [
@@ -16,5 +17,7 @@ __all__ = [
     "ScaledMaskedSoftmax",
     "ScaledSoftmax",
     "ScaledUpperTriangMaskedSoftmax",
+    "fuse_loss",
     "patch",
+    "vocab_parallel_cross_entropy",
 ]

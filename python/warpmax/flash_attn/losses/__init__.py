@@ -1,0 +1,3 @@
+"""flash-attn's losses."""
+
+from . import cross_entropy as cross_entropy
