@@ -53,6 +53,8 @@ test-install: pytorch needs-test
 benchmark: build needs-benchmark
 	$(call step,Benchmarking softmax)
 	$(python) -m benchmarks.softmax $(BENCHMARK_ARGS)
+	$(call step,Benchmarking the loss)
+	$(python) -m benchmarks.loss $(BENCHMARK_ARGS)
 	$(call step,Benchmarking attention)
 	$(python) -m benchmarks.attention forward $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention backward $(BENCHMARK_ARGS)

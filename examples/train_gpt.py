@@ -1,6 +1,7 @@
 """Trains one small GPT on `torch.softmax`, `warpmax.softmax` and `warpmax.attention`.
 
-The text is Python's language reference, which comes with the interpreter.
+The two warpmax runs also use the fused loss. The text is Python's language reference, which comes
+with the interpreter.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from warpmax import _build_info
 
 # Takes q, k and v, each [batch, tokens, heads, size].
 CausalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Loss = Callable[[Tensor, Tensor], Tensor]
 BYTE_VALUES = 256
 
 
@@ -40,10 +42,14 @@ def with_torch_softmax(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("bhqk,bkhd->bqhd", probs, v)
 
 
-ATTENTIONS = {
-    "torch.softmax": with_torch_softmax,
-    "warpmax.softmax": with_warpmax_softmax,
-    "warpmax.attention": with_warpmax_attention,
+def torch_loss(logits: Tensor, target: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+
+VARIANTS: dict[str, tuple[CausalAttention, Loss]] = {
+    "torch.softmax": (with_torch_softmax, torch_loss),
+    "warpmax.softmax": (with_warpmax_softmax, warpmax.cross_entropy),
+    "warpmax.attention": (with_warpmax_attention, warpmax.cross_entropy),
 }
 
 
@@ -97,7 +103,8 @@ class Run:
     peak_bytes: int
 
 
-def train(name: str, attention: CausalAttention, settings: Settings) -> Run:
+def train(name: str, settings: Settings) -> Run:
+    attention, find_loss = VARIANTS[name]
     torch.manual_seed(0)
     on_gpu = settings.device == "cuda"
     text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
@@ -109,8 +116,7 @@ def train(name: str, attention: CausalAttention, settings: Settings) -> Run:
     for step in range(settings.steps):
         batch = passages[torch.randint(len(passages), (settings.batch,))]
         with torch.autocast(settings.device, torch.bfloat16, enabled=on_gpu):
-            logits = model(batch[:, :-1])
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+            loss = find_loss(model(batch[:, :-1]), batch[:, 1:])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -144,10 +150,10 @@ def main() -> None:
         print(f"Training on the CPU in fp32: {settings}", flush=True)
 
     runs = {}
-    for name, attention in ATTENTIONS.items():
+    for name in VARIANTS:
         # A process each, so that each has its own peak memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            runs[name] = process.submit(train, name, attention, settings).result()
+            runs[name] = process.submit(train, name, settings).result()
 
     rows: dict[str, Callable[[Run], str]] = {
         "first loss": lambda run: f"{run.losses[0]:.4f}",

@@ -4,7 +4,7 @@ import gc
 import importlib.util
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 import torch
@@ -14,23 +14,25 @@ from benchmarks import timing
 from benchmarks.results import Record, argument_parser, save, table
 from benchmarks.training.models import MODELS, Model
 
-CONTENDERS = ("warpmax", "sdpa", "eager")
+FUSED = "warpmax, fused loss"
+CONTENDERS = ("warpmax", "sdpa", "eager", FUSED)
 STEPS_PER_ROUND = 5
 
 
 class Training:
     """One contender's model, which stays alive while the others take their turns."""
 
-    def __init__(self, model: Model, attention: str, device: str, stack: ExitStack) -> None:
+    def __init__(self, model: Model, contender: str, device: str, stack: ExitStack) -> None:
         on_gpu = device == "cuda"
         gc.collect()  # a contender that ran out of memory
         if on_gpu:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         others_bytes = torch.cuda.memory_allocated() if on_gpu else 0
+        attention = "warpmax" if contender == FUSED else contender
         with ExitStack() as own:
             self.step, self.tokens = own.enter_context(
-                model.step(attention, device, tiny=not on_gpu)
+                model.step(attention, device, tiny=not on_gpu, fused_loss=contender == FUSED)
             )
             self.first_loss = self.step().item()
             self.step()  # the first one with the optimiser's state
@@ -73,27 +75,33 @@ def take_turns(model: Model, names: Sequence[str], device: str, rounds: int) -> 
 def compare(name: str, device: str, rounds: int) -> Record:
     model = MODELS[name]
     label = model.label if device == "cuda" else f"tiny {name}"
-    # The host's speed drifts by more than the first two may differ. Eager needs all the memory.
-    found = take_turns(model, CONTENDERS[:2], device, rounds)
-    found |= take_turns(model, CONTENDERS[2:], device, rounds)
+    # The host's speed drifts by more than these may differ. Eager needs all the memory.
+    close = ["warpmax", "sdpa", FUSED] if model.can_fuse_loss else ["warpmax", "sdpa"]
+    found = take_turns(model, close, device, rounds)
+    found |= take_turns(model, ["eager"], device, rounds)
     for attention, record in found.items():
         print(f"{label}, {attention}: {record or 'out of memory'}", flush=True)
     return {"model": label, "contenders": found}
 
 
+def _row(record: Record, figure: Callable[[Record], str]) -> list[str]:
+    cells = {name: figure(f) if f else "out of memory" for name, f in record["contenders"].items()}
+    return [record["model"], *(cells.get(name, "") for name in CONTENDERS)]
+
+
 def report(results: Record) -> str:
     speeds, peaks = [], []
     for record in results["models"]:
-        found = [record["contenders"][name] for name in CONTENDERS]
-        rates = [f and f["tokens per second"] for f in found]
-        ratio = f"{rates[0] / rates[1]:.2f}" if rates[0] and rates[1] else ""
-        cells = [f"{rate:,.0f}" if rate else "out of memory" for rate in rates]
-        speeds.append([record["model"], *cells, ratio])
-        if any(f and f["peak bytes"] for f in found):
-            cells = [f"{f['peak bytes'] / 2**30:.1f}" if f else "out of memory" for f in found]
-            peaks.append([record["model"], *cells])
+        found = record["contenders"]
+        ratios = [
+            f"{found['sdpa']['seconds'] / ours['seconds']:.2f}" if ours and found["sdpa"] else ""
+            for ours in (found["warpmax"], found.get(FUSED))
+        ]
+        speeds.append(_row(record, lambda f: f"{f['tokens per second']:,.0f}") + ratios)
+        if any(f and f["peak bytes"] for f in found.values()):
+            peaks.append(_row(record, lambda f: f"{f['peak bytes'] / 2**30:.1f}"))
     text = f"Measured on {results['machine']}.\n\n"
-    text += table(["Tokens per second", *CONTENDERS, "warpmax / sdpa"], speeds)
+    text += table(["Tokens per second", *CONTENDERS, "warpmax / sdpa", "fused / sdpa"], speeds)
     return text + ("\n" + table(["Peak memory, GiB", *CONTENDERS], peaks) if peaks else "")
 
 

@@ -125,7 +125,12 @@ CORE_ATTENTIONS = {
 
 @contextlib.contextmanager
 def gpt_training_step(
-    attention: str, device: str, *, tiny: bool = False, dropout: float = 0.1
+    attention: str,
+    device: str,
+    *,
+    tiny: bool = False,
+    fused_loss: bool = False,
+    dropout: float = 0.1,
 ) -> Iterator[tuple[Callable[[], Tensor], int]]:
     """Yields a bf16 training step, which returns its loss, and how many tokens it takes.
 
@@ -150,6 +155,8 @@ def gpt_training_step(
             attention_dropout=dropout,
             masked_softmax_fusion=False,  # or the stock class would run warpmax's softmax
         )
+        if fused_loss:
+            warpmax.megatron.fuse_loss(model)
         tokens = torch.randint(vocabulary, (batch, length), device=device)
         mask = causal_mask(1, length, device) if attention == "eager" else None
         yield adamw_step(model, lambda: gpt_loss(model, tokens, mask)), tokens.numel()

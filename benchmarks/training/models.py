@@ -37,11 +37,14 @@ def _padding_mask(batch: int, length: int) -> Tensor:
     return (torch.arange(length) < torch.linspace(length / 4, length, batch)[:, None]).long()
 
 
-def _gpt2(tiny: bool) -> Task:
-    config = _config("gpt2", tiny)
-    tokens = torch.randint(config.vocab_size, (2, 32) if tiny else (16, 1024))
+def _next_tokens(config: Any, shape: tuple[int, int]) -> Task:
+    tokens = torch.randint(config.vocab_size, shape)
     inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
     return Task(transformers.AutoModelForCausalLM, config, inputs, tokens.numel())
+
+
+def _gpt2(tiny: bool) -> Task:
+    return _next_tokens(_config("gpt2", tiny), (2, 32) if tiny else (16, 1024))
 
 
 def _bert(tiny: bool) -> Task:
@@ -88,9 +91,25 @@ def _llama(tiny: bool) -> Task:
     return Task(transformers.AutoModelForCausalLM, config, inputs, tokens.numel())
 
 
+def _qwen3(tiny: bool) -> Task:
+    config = _config(
+        "qwen3",
+        tiny,
+        hidden_size=1024,
+        intermediate_size=64 if tiny else 3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=8 if tiny else 128,
+        vocab_size=151_936,
+        tie_word_embeddings=True,
+    )
+    return _next_tokens(config, (2, 32) if tiny else (8, 2048))
+
+
 @contextlib.contextmanager
 def _transformers_step(
-    make_task: Callable[[bool], Task], attention: str, device: str, *, tiny: bool
+    make_task: Callable[[bool], Task], attention: str, device: str, *, tiny: bool, fused_loss: bool
 ) -> Iterator[Step]:
     warpmax.transformers.register()
     torch.manual_seed(0)
@@ -100,29 +119,41 @@ def _transformers_step(
             task.config, attn_implementation=attention, dtype=torch.bfloat16
         )
     model.train()
+    if fused_loss:
+        warpmax.transformers.fuse_loss(model)
     inputs = {name: v.to(device) if isinstance(v, Tensor) else v for name, v in task.inputs.items()}
     yield adamw_step(model, lambda: model(**inputs).loss), task.tokens
 
 
 def _megatron_step(
-    attention: str, device: str, *, tiny: bool
+    attention: str, device: str, *, tiny: bool, fused_loss: bool
 ) -> contextlib.AbstractContextManager[Step]:
     from benchmarks.training import (
         megatron_models,  # slow to import, and only for Python 3.12 and later
     )
 
-    return megatron_models.gpt_training_step(attention, device, tiny=tiny)
+    return megatron_models.gpt_training_step(attention, device, tiny=tiny, fused_loss=fused_loss)
 
 
 class Model(NamedTuple):
     label: str
     step: Callable[..., contextlib.AbstractContextManager[Step]]
+    can_fuse_loss: bool = True  # not if its `forward` makes the loss itself
 
 
 MODELS = {
     "gpt2": Model("GPT-2 124M, dropout, 16x1024", partial(_transformers_step, _gpt2)),
-    "bert": Model("BERT base, dropout, padded to 64x512", partial(_transformers_step, _bert)),
-    "t5": Model("T5 base, dropout, padded to 16x1024, 256 out", partial(_transformers_step, _t5)),
+    "bert": Model(
+        "BERT base, dropout, padded to 64x512",
+        partial(_transformers_step, _bert),
+        can_fuse_loss=False,
+    ),
+    "t5": Model(
+        "T5 base, dropout, padded to 16x1024, 256 out",
+        partial(_transformers_step, _t5),
+        can_fuse_loss=False,
+    ),
     "llama": Model("Llama 1B, 9 documents in 1x8192", partial(_transformers_step, _llama)),
+    "qwen3": Model("Qwen3 0.6B, 8x2048", partial(_transformers_step, _qwen3)),
     "megatron": Model("Megatron GPT 345M, dropout, 4x2048", _megatron_step),
 }

@@ -8,6 +8,8 @@ import pytest
 from benchmarks import results
 
 NAMES = [
+    "loss_cpu",
+    "loss_cuda",
     "megatron_cuda",
     "split_sequence_cuda",
     "switch_cuda",

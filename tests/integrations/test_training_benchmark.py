@@ -25,13 +25,15 @@ def test_every_contender_trains(monkeypatch, tmp_path, attention_calls, name):
     if name == "megatron":
         pytest.importorskip("megatron.core")
     found, text = run(monkeypatch, tmp_path, name)
-    assert list(found) == ["warpmax", "sdpa", "eager"]
+    fuses = name not in ("bert", "t5")
+    assert found.keys() == set(training.CONTENDERS[: 3 + fuses])
     assert f"| tiny {name} | {found['warpmax']['tokens per second']:,.0f} |" in text
-    steps, layers = 9, 6 if name == "t5" else 2
+    steps, layers = 9 * (1 + fuses), 6 if name == "t5" else 2
     assert len(attention_calls) == steps * layers
-    assert all((call.dropout_p > 0) == (name != "llama") for call in attention_calls)
-    if name == "llama":  # the others draw different dropout
-        assert found["warpmax"]["losses"] == pytest.approx(found["eager"]["losses"], rel=2**-8)
+    assert all((call.dropout_p > 0) == (name not in ("llama", "qwen3")) for call in attention_calls)
+    if name in ("llama", "qwen3"):  # the others draw different dropout
+        for ours in ("warpmax", training.FUSED):
+            assert found[ours]["losses"] == pytest.approx(found["eager"]["losses"], rel=2**-8)
 
 
 def test_a_contender_may_run_out_of_memory(monkeypatch, tmp_path):
@@ -48,11 +50,11 @@ def test_warpmax_and_sdpa_take_turns(monkeypatch):
     steps = []
 
     @contextlib.contextmanager
-    def step(attention, device, tiny):
-        yield (lambda: steps.append(attention) or torch.ones(())), 1
+    def step(attention, device, tiny, fused_loss):
+        yield (lambda: steps.append((attention, fused_loss)) or torch.ones(())), 1
 
     monkeypatch.setitem(MODELS, "logged", Model("", step))
     found = training.compare("logged", "cpu", rounds=3)["contenders"]
-    assert [len(record["rounds"]) for record in found.values()] == [3, 3, 3]
+    assert [len(record["rounds"]) for record in found.values()] == [3, 3, 3, 3]
     turns = [name for name, run in itertools.groupby(steps) if len(list(run)) == 5]
-    assert turns == ["warpmax", "sdpa"] * 3
+    assert turns == [("warpmax", False), ("sdpa", False), ("warpmax", True)] * 3
