@@ -72,8 +72,7 @@ void SoftmaxCall::merge_leading_dims() {
 
 // The kernels have one batch axis. It takes the largest leading dimension after merging; the rest,
 // which only tensors of five or more dimensions can have, cost a launch per entry and no copy.
-template <class Launch>
-void SoftmaxCall::for_each_batch(const Launch& launch) {
+void SoftmaxCall::for_each_batch(c10::function_ref<void()> launch) {
   merge_leading_dims();
   const size_t batch =
       std::max_element(leading_sizes_.begin(), leading_sizes_.end()) - leading_sizes_.begin();
@@ -104,8 +103,6 @@ void SoftmaxCall::for_each_batch(const Launch& launch) {
     move(dim, 1);
   }
 }
-
-void SoftmaxCall::on_cpu(c10::function_ref<void()> launch) { for_each_batch(launch); }
 
 void SoftmaxCall::forward() {
 #ifdef WARPMAX_WITH_CUDA

@@ -23,7 +23,7 @@ class SoftmaxCall {
   // their last `lacking` dimensions. An undefined tensor leaves it absent.
   void bind(View& view, const Tensor& tensor, int lacking = 0);
 
-  void on_cpu(c10::function_ref<void()> launch);  // of a kernel that reads `params`
+  void for_each_batch(c10::function_ref<void()> launch);  // of a kernel that reads `params`
   void forward();
   void backward();  // with the bias gradient, if its sums are bound
 
@@ -35,8 +35,6 @@ class SoftmaxCall {
     Dims leading;  // strides before the head axis
   };
 
-  template <class Launch>
-  void for_each_batch(const Launch& launch);
   void merge_leading_dims();
 
   at::Device device_;

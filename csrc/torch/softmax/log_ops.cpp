@@ -10,18 +10,13 @@ namespace {
 
 Values log_softmax_op(const Values& arguments) {
   const Tensor given = arguments.tensor("x");
-  const at::ScalarType y_type = type_or(arguments["dtype"], given);
-  check_floating(given, "x");
-  check_result_type(given.scalar_type(), y_type);
-  check_options(arguments, ScoresLike::of(given));
-
-  const Tensor y = allocate(given, given.sym_sizes(), y_type);
+  const Tensor y = check_and_allocate_y(given, arguments);
   if (given.is_meta() || given.numel() == 0) return {{"y", y}};
   const Tensor x = with_adjacent_keys(given, y);
-  SoftmaxCall call(x, x.scalar_type(), y_type, arguments);
+  SoftmaxCall call(x, x.scalar_type(), y.scalar_type(), arguments);
   call.bind(call.params.x, x);
   call.bind(call.params.y, y);
-  call.on_cpu([&] { softmax::cpu_backend::log_forward(call.params); });
+  call.for_each_batch([&] { softmax::cpu_backend::log_forward(call.params); });
   return {{"y", y}};
 }
 
@@ -40,7 +35,7 @@ Values log_softmax_backward_op(const Values& arguments) {
   call.bind(call.params.y, y);
   call.bind(call.params.grad_y, grad);
   call.bind(call.params.grad_x, grad_x);
-  call.on_cpu([&] { softmax::cpu_backend::log_backward(call.params); });
+  call.for_each_batch([&] { softmax::cpu_backend::log_backward(call.params); });
   return {{"grad_x", grad_x}};
 }
 

@@ -78,12 +78,7 @@ void check_stats(const Tensor& stats, const Tensor& x) {
 // Gives y, and row statistics if the options need them for the backward pass.
 Values softmax_op(const Values& arguments) {
   const Tensor x = arguments.tensor("x");
-  const at::ScalarType y_type = type_or(arguments["dtype"], x);
-  check_floating(x, "x");
-  check_result_type(x.scalar_type(), y_type);
-  check_options(arguments, ScoresLike::of(x));
-
-  const Tensor y = allocate(x, x.sym_sizes(), y_type);
+  const Tensor y = check_and_allocate_y(x, arguments);
   RowNumbers stats;
   if (has_option_that(arguments, FromY::kFails))
     stats = RowNumbers::allocate(x, per_row_shape(x, 2), arguments);

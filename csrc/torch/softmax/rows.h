@@ -1,7 +1,9 @@
 // What the ops on rows share: the layout that their kernels need, and the types that they give.
 #pragma once
 
+#include "back_end.h"
 #include "checks.h"
+#include "score_options.h"
 #include "values.h"
 
 namespace warpmax::ops {
@@ -49,6 +51,14 @@ inline void check_result_type(at::ScalarType x_type, at::ScalarType y_type) {
 
 inline at::ScalarType type_or(const c10::IValue& type, const Tensor& like) {
   return type.isNone() ? like.scalar_type() : type.toScalarType();
+}
+
+inline Tensor check_and_allocate_y(const Tensor& x, const Values& arguments) {
+  const at::ScalarType y_type = type_or(arguments["dtype"], x);
+  check_floating(x, "x");
+  check_result_type(x.scalar_type(), y_type);
+  check_options(arguments, ScoresLike::of(x));
+  return allocate(x, x.sym_sizes(), y_type);
 }
 
 }  // namespace warpmax::ops

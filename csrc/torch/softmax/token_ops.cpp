@@ -84,7 +84,7 @@ void run_on_tokens(const Values& arguments, const Tensor& logits, const Values& 
   for (const auto& [name, view] : kPerToken) call.bind(tokens.*view, per_token.tensor(name), 1);
   const auto kernel = grad_logits.defined() ? softmax::cpu_backend::token_sums_backward
                                             : softmax::cpu_backend::token_sums;
-  call.on_cpu([&] { kernel(call.params, tokens); });
+  call.for_each_batch([&] { kernel(call.params, tokens); });
 }
 
 // Without `classes`, a target may be any number.
