@@ -37,6 +37,11 @@ class Rule(Protocol):
     def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results: ...
 
 
+def is_transformed() -> bool:
+    """Under `torch.func` or forward mode. Dynamo can trace this, and not the extension's own."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def is_differentiated() -> bool:
     """In a backward pass: whether its own derivative may be taken."""
     return torch.is_grad_enabled() or native.is_transformed()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _reference
+from .._arguments import working_type
 from .._ops import python_op, vmap
 from .._ops.attention import ATTENTION, DROPOUT_FACTORS
 from .._ops.options import OPTIONS, Arguments
@@ -75,7 +76,7 @@ def _zero_results(arguments: Arguments) -> Tensors:
     rows = (*q.shape[:-3], q.shape[-2], q.shape[-3])
     shapes = {"out": (*q.shape[:-1], v.shape[-1]), "lse": rows, "probs": (*rows, k.shape[-3])}
     shapes |= {name: tensor.shape for name, tensor in among(arguments, INPUTS).items()}
-    work = torch.promote_types(q.dtype, torch.float32)
+    work = working_type(q)
     return {name: q.new_zeros(shapes[name], dtype=work) for name in arguments["wanted"].split()}
 
 

@@ -8,7 +8,7 @@ With probabilities p, and y after dropout, every gradient is linear in the score
 import torch
 from torch import Tensor
 
-from .._arguments import Align
+from .._arguments import Align, working_type
 from .._ops.op import Results
 from .._ops.options import Arguments
 from .._ops.softmax import BACKWARD, SOFTMAX
@@ -33,7 +33,7 @@ class _Rows:
 
     def __init__(self, kept: Arguments) -> None:
         self.kept, saved = kept, kept["saved"]
-        self.work = torch.promote_types(saved.dtype, torch.float32)
+        self.work = working_type(saved)
         self.from_x = "stats" in kept
         if self.from_x:
             options = {name: value for name, value in kept.items() if name in SOFTMAX.defaults}

@@ -6,6 +6,7 @@ from .._composed.token_sums import Rows
 from .._ops.extension import native
 from .._ops.op import Results
 from .._ops.options import Arguments
+from .._ops.python_op import has_saved_tensor_hooks
 from .._ops.token_sums import BACKWARD, BACKWARD_IN_PLACE, SUMS
 from . import autograd
 
@@ -15,8 +16,7 @@ class _OfSums:
 
     def keep(self, arguments: Arguments, results: Results) -> Arguments:
         # Under hooks, as in checkpointing, no version check guards another node that reads them.
-        hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        overwrites = arguments["overwrites"] and not hooked
+        overwrites = arguments["overwrites"] and not has_saved_tensor_hooks()
         return arguments | {"max": results["max"], "overwrites": overwrites}
 
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:

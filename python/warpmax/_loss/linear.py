@@ -24,7 +24,7 @@ _FEWEST_TOKENS = 256
 
 def linear_losses(call: Arguments, per_token: bool) -> Tensor:
     """Each token's loss, or their sum. `input` is `[tokens, width]`."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if autograd.is_transformed():
         return _unchunked(call | {"per_token": per_token})
     needs = [name for name in _INPUTS if name in call and call[name].requires_grad]
     # A trace must be the same with gradients and without.

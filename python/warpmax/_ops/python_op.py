@@ -37,13 +37,17 @@ def kernel_of(op: Signature, run: Callable[[Arguments], Results]) -> Callable[..
     return _disable_dynamo(op.by_position(run))
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 @contextlib.contextmanager
 def own_graph(device: torch.device) -> Iterator[None]:
     """Autograd is off inside an op, and the caller's autocast and hooks are not meant for this."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        if has_saved_tensor_hooks():
             keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
             stack.enter_context(keep)
         yield

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import _arguments
+from .._derivatives import autograd
 from ._options import check_per_sequence, integer
 
 
@@ -56,7 +56,7 @@ def rotated(
         cos, sin = _rows(cos, sin, offsets[:, None] + torch.arange(longest, device=x.device))
     else:
         cos, sin = cos[offsets : offsets + longest], sin[offsets : offsets + longest]
-    working = torch.promote_types(x.dtype, torch.float32)
+    working = _arguments.working_type(x)
     cos, sin = cos.to(working), sin.to(working)
     return turned(x, cos, -sin if conjugate else sin, bool(interleaved), x.dtype)
 
@@ -68,8 +68,7 @@ def written_over(x: Tensor, result: Tensor) -> Tensor:
     part from `unbind`, and the usual `x` is such a part.
     """
     x.data.copy_(result.detach())
-    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return result if result.requires_grad or is_transformed else x
+    return result if result.requires_grad or autograd.is_transformed() else x
 
 
 def _rows(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
