@@ -10,7 +10,6 @@ import warpmax
 from benchmarks import timing
 from benchmarks.attention import cells, report
 from benchmarks.attention.cells import Cell, Inputs
-from benchmarks.attention.checks import check_gradients, check_output
 from benchmarks.attention.contenders import (
     CPU_CONTENDERS,
     DETERMINISTIC,
@@ -20,6 +19,7 @@ from benchmarks.attention.contenders import (
     Contender,
     kernel_choice,
 )
+from benchmarks.attention.measuring import checked_work, machine
 from benchmarks.results import Record, argument_parser, save
 
 # A GPU at its power limit lowers its clock, and the next contender would start with that.
@@ -27,13 +27,7 @@ REST_SECONDS = 0.1
 
 
 def time_call(name: str, call: Call, inputs: Inputs, backward: bool) -> float:
-    out = call()
-    check_output(name, inputs, out.detach())
-    work: timing.Work = call
-    if backward:
-        check_gradients(name, inputs, out)
-        grad = torch.randn_like(out)
-        work = partial(torch.autograd.grad, out, inputs.leaves(), grad, retain_graph=True)
+    work = checked_work(name, call, inputs, backward)
     time.sleep(REST_SECONDS)
     return timing.seconds_on(inputs.q)(work)
 
@@ -41,8 +35,7 @@ def time_call(name: str, call: Call, inputs: Inputs, backward: bool) -> float:
 def measure(cell: Cell, contenders: Mapping[str, Contender], device: str, backward: bool) -> Record:
     """A peer that refuses the cell, or gets it wrong, has no time."""
     inputs = cell.inputs(device)
-    for leaf in inputs.leaves():
-        leaf.requires_grad_(backward)
+    inputs.require_grad(backward)
     seconds = {}
     for name, contender in contenders.items():
         try:
@@ -104,7 +97,7 @@ def run_on_gpu(peers: list[str], backward: bool) -> Record:
     ours = [name for name in OURS if backward or name != DETERMINISTIC]
     contenders = {name: GPU_CONTENDERS[name] for name in (*ours, *peers)}
     return {
-        "machine": f"{timing.machine('cuda')}, cuDNN {torch.backends.cudnn.version()}",
+        "machine": machine("cuda"),
         "tiny call": tiny_calls(backward),
         "extra bytes": {length: extra_bytes(length, backward) for length in (16_384, 163_840)},
         "copy rate": timing.copy_rate(),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ TOKENS = 16384
 WIDTH = 2048
 DOCUMENT = 512
 OPTIONS = ("causal dropout", "bias", "key padding", "documents")
+
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -26,10 +28,24 @@ class Inputs:
     hide: Tensor | None = None
     offsets: Tensor | None = None
     longest: int = 0
-    shows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None  # ~hide, as a rule
+    shows: Rule | None = None  # ~hide, or where a float mask is 0, as a rule
+    bias_is_mask: bool = False  # a float mask, which is not learned
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    sink: Tensor | None = None
+    deterministic: bool = False
+
+    @property
+    def learned_bias(self) -> Tensor | None:
+        return None if self.bias_is_mask else self.bias
 
     def leaves(self) -> list[Tensor]:
-        return [self.q, self.k, self.v, *([] if self.bias is None else [self.bias])]
+        return [t for t in (self.q, self.k, self.v, self.learned_bias, self.sink) if t is not None]
+
+    def require_grad(self, required: bool) -> None:
+        for leaf in self.leaves():
+            leaf.requires_grad_(required)
 
     def flops(self) -> float:
         batch, queries, heads, size = self.q.shape
@@ -41,12 +57,21 @@ class Inputs:
             share = 1 - self.hide.float().mean().item()
         return 2 * pairs * heads * (size + self.v.shape[3]) * share
 
-    def least_bytes(self) -> int:
-        return 2 * self.q.nbytes + self.k.nbytes + self.v.nbytes
+    def least_bytes(self, backward: bool = False) -> int:
+        """Each tensor moves once, but for padded keys and values, which need not be read."""
+        out = self.q.nbytes // self.q.shape[3] * self.v.shape[3]
+        keys = self.k.nbytes + self.v.nbytes
+        if self.hide is not None and self.hide.shape[2] == 1:
+            keys = round(keys * (1 - self.hide.float().mean().item()))
+        masks = sum(t.nbytes for t in (self.bias, self.hide) if t is not None)
+        gradients = out + sum(leaf.nbytes for leaf in self.leaves()) if backward else 0
+        return self.q.nbytes + out + keys + masks + gradients
 
 
 @dataclass(frozen=True)
 class Cell:
+    """`mode` names the options, which `inputs` looks for."""
+
     mode: str
     batch: int
     queries: int
@@ -56,6 +81,8 @@ class Cell:
     size: int
     value_size: int = 0
     dtype: torch.dtype = torch.bfloat16
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
 
     def label(self) -> str:
         size = f"{self.size}/{self.value_size}" if self.value_size else self.size
@@ -64,6 +91,30 @@ class Cell:
             "" if self.dtype == torch.bfloat16 else f", {str(self.dtype).removeprefix('torch.')}"
         )
         return f"{self.mode}, D {size}, B {self.batch}, H {heads}, S {self.keys}{dtype}"
+
+    def description(self) -> str:
+        """The label, with all that it leaves out."""
+        parts = [self.label()]
+        if self.queries != self.keys:
+            parts.append(f"Sq {self.queries}")
+        if self.window:
+            parts.append(f"window {self.window}")
+        if self.softcap:
+            parts.append(f"softcap {self.softcap:g}")
+        return ", ".join(parts)
+
+    def shrunken(self) -> "Cell":
+        """The same options at a size for the CPU."""
+        key_heads = min(self.key_heads, 2)
+        return replace(
+            self,
+            batch=min(self.batch, 2),
+            queries=min(self.queries, 72),
+            keys=min(self.keys, 72 if self.keys <= self.queries else 100),
+            heads=key_heads * min(self.heads // self.key_heads, 2),
+            key_heads=key_heads,
+            window=self.window and (min(self.window[0], 20), min(self.window[1], 20)),
+        )
 
     def inputs(self, device: str) -> Inputs:
         torch.manual_seed(0)
@@ -85,20 +136,45 @@ class Cell:
             dropout_p=0.1 if "dropout" in self.mode else 0.0,
             offsets=offsets,
             longest=self.keys,
+            window=self.window,
+            softcap=self.softcap,
+            deterministic="deterministic" in self.mode,
         )
+        if "bias" in self.mode:
+            bias = randn(1, self.heads, queries, keys)
+            inputs.bias = bias.float() if "fp32 bias" in self.mode else bias
+        if "ALiBi" in self.mode:
+            steps = torch.arange(1, self.heads + 1, device=device)
+            inputs.alibi_slopes = torch.exp2(-8 * steps / self.heads)
+        if "sink" in self.mode:
+            inputs.sink = randn(self.heads).float()
+        self._add_mask(inputs)
+        return inputs
+
+    def _add_mask(self, inputs: Inputs) -> None:
+        batch, queries, keys, device = self.batch, self.queries, self.keys, inputs.q.device
         positions = torch.arange(keys, device=device)
-        if self.mode == "bias":
-            inputs.bias = randn(1, self.heads, queries, keys)
-        elif self.mode == "key padding":
-            used = torch.linspace(keys // 4, keys, batch, device=device).long()
-            inputs.hide = positions >= used.view(batch, 1, 1, 1)
+        used = torch.linspace(max(keys // 4, 1), keys, batch, device=device).long()
+        padding = positions >= used.view(batch, 1, 1, 1)
+        if "key padding" in self.mode:
+            inputs.hide = padding
             inputs.shows = lambda b, h, i, j: j < used[b]
-        elif self.mode == "documents":
+        elif "float mask" in self.mode:
+            shift = keys - queries
+            later = positions > torch.arange(shift, keys, device=device)[:, None]
+            inputs.bias = inputs.q.new_zeros(batch, 1, queries, keys)
+            inputs.bias.masked_fill_(padding | later, torch.finfo(self.dtype).min)
+            inputs.bias_is_mask = True
+            inputs.shows = lambda b, h, i, j: (j < used[b]) & (j <= i + shift)
+        elif "bool mask" in self.mode:
+            hide = (torch.rand(batch, 1, queries, keys, device=device) < 0.25) & (positions > 0)
+            inputs.hide = hide
+            inputs.shows = lambda b, h, i, j: ~hide[b, 0, i, j]
+        elif "documents" in self.mode:
             document = positions // DOCUMENT
             hide = (document != document[:, None]) | (positions > positions[:, None])
             inputs.hide = hide.repeat(batch, 1, 1, 1)
             inputs.shows = lambda b, h, i, j: (i // DOCUMENT == j // DOCUMENT) & (j <= i)
-        return inputs
 
 
 def _square(mode: str, size: int, length: int) -> Cell:
