@@ -1,5 +1,6 @@
 add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/generic.cu
-                                attention/shared_memory.cpp softmax/clusters.cu softmax/entry.cpp)
+                                attention/device.cpp attention/shared_memory.cpp
+                                softmax/clusters.cu softmax/entry.cpp)
 set(targets warpmax_cuda)
 
 # In this form a file's own level overrides it.
@@ -43,6 +44,7 @@ endif()
 
 foreach(T IN ITEMS __half __nv_bfloat16)
   add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
+  add_instance(warpmax_cuda attention/short.cu.in attention_short_${T} ON)
   if(hopper)
     add_instance(warpmax_sm90 attention/sm90.cu.in attention_sm90_${T} ON)
     add_instance(warpmax_sm90 attention/backward_sm90.cu.in attention_backward_sm90_${T} ON)

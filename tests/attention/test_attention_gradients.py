@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from accuracy import ALL_TYPES, HALF_TYPES, SEED, randn, random_mask
-from attention_accuracy import dropout_factor, make_qkv
+from accuracy import ALL_TYPES, HALF_TYPES, randn, random_mask
+from attention_accuracy import make_qkv
 from attention_cases import OPTIONS, every_option
-from attention_gradient_accuracy import assert_gradients, gradients
-from random_cases import unused_tokens
+from attention_gradient_accuracy import assert_gradients, check_gradients, gradients
+from random_cases import TUNED_SIZES, unused_tokens
 
 import warpmax
 
@@ -20,28 +20,10 @@ def _order_is_ours_to_choose(_seeded_and_poisoned):
     torch.use_deterministic_algorithms(False)
 
 
-def check_gradients(q, k, v, *, dropout_p=0.0, through_lse=False, **options):
-    """Returns the gradients of the deterministic run."""
-    batch, queries, heads, _ = q.shape
-    factor = dropout_factor((batch, heads, queries, k.shape[1]), dropout_p, q.device)
-    grads = [make_qkv(q.device, q.dtype, batch, queries, 1, heads, size=v.shape[3])[0]]
-    if through_lse:
-        grads.append(randn(batch, heads, queries, device=q.device, dtype=q.dtype, spread=1))
-
-    def ours(**arguments):
-        torch.manual_seed(SEED)
-        return warpmax.attention(**arguments, dropout_p=dropout_p, return_lse=True)
-
-    modes = (False, True) if q.is_cuda else (True,)
-    got = [gradients(ours, grads, q=q, k=k, v=v, deterministic=mode, **options) for mode in modes]
-    assert_gradients(got, grads, q, k, v, factor, **options)
-    return got[-1]
-
-
 @every_type
 @pytest.mark.parametrize(
     ("size", "value_size"),
-    [(64, 64), (128, 128), (256, 256), (80, 80), (192, 128), (13, 50), (1, 1)],
+    [*TUNED_SIZES, (160, 160), (136, 72), (72, 136), (13, 50), (1, 1)],
 )
 def test_head_sizes(backend, dtype, size, value_size):
     qkv = make_qkv(backend, dtype, 2, 150, 272, 4, 2, size, value_size)

@@ -21,7 +21,8 @@ from warpmax import _reference
 # In vectors: each shape of softmax/plan/plan.h in one warp, then in a block, and a cluster.
 ROW_VECTORS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 288, 2048]
 LARGEST_CLUSTER_KEYS = 131_072  # longer rows are streamed
-BACKWARD_SIZES = (64, 128, 256)
+BACKWARD_SIZES = (32, 64, 96, 128, 192, 256)
+SHORT_SIZES = (32, 64, 128)
 
 
 @functools.cache
@@ -97,6 +98,8 @@ def loop_options(device, dtype, queries, keys, heads):
         {"causal": True, "sink": per_head},
         {"hide": hide.to(device)},
         {"dropout_p": 0.1},
+        {"softcap": 6.0},  # some tiles take the short way
+        {"alibi_slopes": per_head.abs() / keys},
         {"bias": staged},
         {"bias": staged[-1], "dropout_p": 0.1, "causal": True},
         {
@@ -117,10 +120,10 @@ def dense_calls(device, dtype, batch, queries, keys, heads, key_heads, sizes, mo
             launch(warpmax.attention, grad, **qkv, **options, deterministic=deterministic)
 
 
-def ragged_calls(device, dtype, sizes, offsets_q, offsets_k, function=launch):
-    grad, qkv = tokens(device, dtype, [], 340, 300, 4, 2, sizes)
+def ragged_calls(device, dtype, sizes, offsets_q, offsets_k, function=launch, longest=(150, 200)):
+    grad, qkv = tokens(device, dtype, [], 340, 100 + max(longest[1], 200), 4, 2, sizes)
     packing = {"cu_seqlens_q": offsets_q.to(device), "cu_seqlens_k": offsets_k.to(device)}
-    packing |= {"max_seqlen_q": 150, "max_seqlen_k": 200}
+    packing |= {"max_seqlen_q": longest[0], "max_seqlen_k": longest[1]}
     for options in ({}, {"causal": True, "dropout_p": 0.1, "deterministic": True}):
         function(warpmax.attention_varlen, grad, **qkv, **packing, **options)
 
@@ -138,8 +141,41 @@ def attention_calls(device, dtype):
         dense_calls(device, dtype, 1, 150, 520, 2, 1, sizes)
         offsets = torch.tensor([2, 140, 140, 141, 338]), torch.tensor([0, 150, 159, 300, 300])
         ragged_calls(device, dtype, sizes, *offsets)
-    dense_calls(device, dtype, 1, 100, 136, 1, 1, (64, 64), [False])  # the shorter tile for 64
+    for size in (16, 32, 64):  # their shorter tile
+        dense_calls(device, dtype, 1, 100, 136, 1, 1, (size, size), [False])
     dense_calls(device, dtype, 1, 2, 2504, 8, 2, (128, 128), [False])  # packed heads, split keys
+    for size in (64, 128, 256):  # split steps
+        dense_calls(device, dtype, 1, 520, 136, 4, 1, (size, size), [True])
+    offsets = torch.tensor([0, 2, 2, 3, 4]), torch.tensor([0, 2900, 2910, 2910, 3000])
+    ragged_calls(device, dtype, (64, 64), *offsets, longest=(2, 2900))  # chunks of a ragged batch
+
+
+def short_calls(device, dtype):
+    blocks = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 1
+    for size in SHORT_SIZES:
+        for queries, keys in ((7, 16), (30, 21), (49, 49)):
+            dense_calls(device, dtype, 3, queries, keys, 2, 1, (size, size))
+        offsets = torch.tensor([2, 40, 40, 41, 338]), torch.tensor([0, 15, 59, 300, 300])
+        ragged_calls(device, dtype, (size, size), *offsets, longest=(60, 50))
+    # Runs of sequences that share a bias's gradient, and the splits of a repeatable one.
+    grad, qkv = tokens(device, dtype, [50 * blocks + 1], 5, 5, 1, 1, (32, 32))
+    for deterministic in (False, True):
+        bias = numbers(5, 5, device=device, dtype=dtype)
+        launch(warpmax.attention, grad, **qkv, bias=bias, deterministic=deterministic)
+
+
+def additive_mask(device, dtype, queries, keys):
+    """It has tiles that are hidden, faint and shown."""
+    bias = torch.full((queries, keys), torch.finfo(dtype).min, dtype=dtype).triu(1)
+    bias[:200, -300:] = -torch.inf
+    return bias.to(device)
+
+
+def additive_mask_calls(device, dtype):
+    batch = 16 if device == "cuda" else 1
+    grad, qkv = tokens(device, dtype, [batch], 1030, 1030, 4, 2, (16, 16))
+    attend = functools.partial(warpmax.attention, bias=additive_mask(device, dtype, 1030, 1030))
+    launch(attend, grad, **qkv, deterministic=True)
 
 
 def through_probs(q, k, v, **options):
@@ -165,8 +201,9 @@ def crowded_calls(device, dtype):
             launch(attend, grad, **qkv)
             if sizes[0] in BACKWARD_SIZES:
                 launch(attend, grad, **qkv, deterministic=True)
-    grad, qkv = tokens(device, dtype, [2 * blocks // 3], 190, 520, 3, 1, (64, 64))
-    launch(warpmax.attention, grad, **qkv)  # the taller tile for 64
+    for size in (16, 32, 64):  # their taller tile
+        grad, qkv = tokens(device, dtype, [2 * blocks // 3], 190, 520, 3, 1, (size, size))
+        launch(warpmax.attention, grad, **qkv)
 
 
 def corrupt_offset_calls(device, dtype):
@@ -178,7 +215,8 @@ def corrupt_offset_calls(device, dtype):
     for size in BACKWARD_SIZES:
         for wrong in ([0, 50, 2**40, -7, 320, 60, 2**31], [300, 0, 300, 0, 339, -(2**63), 999]):
             offsets = torch.tensor(wrong)
-            ragged_calls(device, dtype, (size, size), offsets, offsets, unchecked)
+            for longest in ((150, 200), (60, 30), (2, 2900)):
+                ragged_calls(device, dtype, (size, size), offsets, offsets, unchecked, longest)
             ragged_calls(
                 device, dtype, (size, size), offsets.int(), offsets.flip(0).int(), unchecked
             )
@@ -192,7 +230,7 @@ GROUPS = {
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "wide": [
         (calls, dtype)
-        for calls in (softmax_calls, attention_calls, odd_size_calls)
+        for calls in (softmax_calls, attention_calls, odd_size_calls, short_calls)
         for dtype in WIDE_TYPES
     ],
     "attention": [(attention_calls, dtype) for dtype in HALF_TYPES],
@@ -200,6 +238,9 @@ GROUPS = {
         (on_sm80(calls), dtype)
         for calls in (attention_calls, odd_size_calls)
         for dtype in HALF_TYPES
+    ],
+    "short": [
+        (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
     ],
     "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [

@@ -14,7 +14,7 @@ import attention_accuracy
 import every_kernel
 import torch
 from accuracy import HALF_TYPES
-from every_kernel import BACKWARD_SIZES, WIDE_TYPES, loop_options, on_sm80
+from every_kernel import BACKWARD_SIZES, SHORT_SIZES, WIDE_TYPES, loop_options, on_sm80
 from random_cases import TUNED_SIZES
 
 import warpmax
@@ -125,12 +125,41 @@ def attention_calls(device, dtype, check, all_loops=True):
                 _dense(check, tokens, options | {"causal": True})
             _mixed(check, device, dtype, sizes, {"causal": True}, 2 * planes, group=2)
 
+    for size in (16, 32, 64) if tuned else []:  # their shorter tile
+        _dense(check, _tokens(device, dtype, planes, 100, 264, 4, 4, (size, size)), {})
     decoding = _tokens(device, dtype, max(planes // 16, 1), 2, 2504, 8, 2, (128, 128))
     _dense(check, decoding, {})  # packed heads and split keys
+    for size in (64, 128, 256) if tuned else [64]:  # a key tile's steps are split
+        few_keys = _tokens(device, dtype, max(planes // 44, 1), LONG, LONG, 8, 1, (size, size))
+        for options in ({}, {"causal": True, "deterministic": True}):
+            _dense(check, few_keys, options)
+        _ragged(check, few_keys, {"causal": True})
+        hide = torch.rand(LONG // 64 + 1, LONG // 128 + 1, device=device) > 0.5
+        hide = hide.repeat_interleave(64, 0).repeat_interleave(128, 1)[:LONG, :LONG]
+        _dense(check, few_keys, {"hide": hide, "deterministic": True})
     odd_sizes = _tokens(device, dtype, max(planes, 1), 70, 75, 2, 2, (13, 50))
     _dense(check, odd_sizes, {}, lambda **given: warpmax.attention(**given, return_probs=True)[0])
     if not tuned:
         _dense(check, odd_sizes, {"dropout_p": 0.1}, every_kernel.through_probs)
+
+
+def short_calls(device, dtype, check):
+    batch = 16 * _blocks(device)
+    for size in SHORT_SIZES:
+        for length, group in ((13, 1), (32, 2), (49, 1)):
+            tokens = _tokens(device, dtype, batch, length, length, 4, 4 // group, (size, size))
+            every = loop_options(device, dtype, length, length, 4)
+            bias = _randn(4, length, length, device=device, dtype=dtype)
+            for options in (every[1], every[-1], {"bias": bias}):
+                _dense(check, tokens, options)
+            _ragged(check, tokens, {"causal": True})
+
+
+def additive_mask_calls(device, dtype, check):
+    tokens = _tokens(device, dtype, 16 if device == "cuda" else 1, 1030, 1030, 4, 2, (64, 64))
+    bias = every_kernel.additive_mask(device, dtype, 1030, 1030)
+    for deterministic in (False, True):
+        _dense(check, tokens, {"bias": bias, "deterministic": deterministic})
 
 
 def race_calls(device, dtype, check):
@@ -139,7 +168,7 @@ def race_calls(device, dtype, check):
     for batch, queries, keys, heads, size, causal in (
         (32, 32, 512, 12, 64, False),
         (128, 192, 192, 12, 64, True),
-        (256, 64, 64, 6, 32, False),
+        (256, 64, 72, 6, 32, False),
     ):
         batch = batch if device == "cuda" else 1
         tokens = _tokens(device, dtype, batch, queries, keys, heads, heads, (size, size))
@@ -161,6 +190,9 @@ GROUPS = {
     "attention-bf16": [(attention_calls, torch.bfloat16)],
     "attention-fp16": [(attention_calls, torch.float16)],
     "attention-sm80": [(on_sm80(_few_loops), dtype) for dtype in HALF_TYPES],
+    "attention-short": [
+        (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
+    ],
     "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "softmax-fp16": [(softmax_calls, torch.float16)],

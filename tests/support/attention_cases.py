@@ -17,6 +17,7 @@ OPTIONS = {
     "negative scale": lambda **_: {"scale": -0.3, "causal": True},
     "large scale": lambda **_: {"scale": 9.0},
     "softcap": lambda **_: {"softcap": 1.5},
+    "softcap that some tiles are far below": lambda **_: {"softcap": 6.0},
     "huge softcap": lambda **_: {"softcap": 1e9},
     "top left": lambda **_: {"causal": True, "align": "top_left"},
     "left window": lambda **_: {"window": (37, None)},

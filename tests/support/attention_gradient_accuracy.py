@@ -1,9 +1,13 @@
 """The accuracy contract of attention's gradients, as assertions against the float64 reference."""
 
+import contextlib
+
 import torch
-from accuracy import ulp, widened, working_cost
+from accuracy import SEED, randn, ulp, widened, working_cost
+from attention_accuracy import dropout_factor, make_qkv
 from guard_bands import differentiate
 
+import warpmax
 from warpmax import _reference
 
 
@@ -63,3 +67,33 @@ def assert_gradients(all_got, grads, q, k, v, factor=None, **options):
         unseen = (p == 0).all(2).unflatten(1, (k.shape[2], -1)).all(2).transpose(1, 2)
         assert not got["v"][unseen].any()
         assert factor is not None or not got["k"][unseen].any()
+
+
+@contextlib.contextmanager
+def order_left_to_the_call():
+    """The ops' tests run in PyTorch's deterministic mode, which would decide for every call."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=True)
+
+
+def check_gradients(q, k, v, *, dropout_p=0.0, through_lse=False, **options):
+    """Returns the gradients of the deterministic run."""
+    batch, queries, heads, _ = q.shape
+    factor = dropout_factor((batch, heads, queries, k.shape[1]), dropout_p, q.device)
+    grads = [make_qkv(q.device, q.dtype, batch, queries, 1, heads, size=v.shape[3])[0]]
+    if through_lse:
+        grads.append(randn(batch, heads, queries, device=q.device, dtype=q.dtype, spread=1))
+
+    def ours(**arguments):
+        torch.manual_seed(SEED)
+        return warpmax.attention(**arguments, dropout_p=dropout_p, return_lse=True)
+
+    modes = (False, True) if q.is_cuda else (True,)
+    with order_left_to_the_call():
+        got = [gradients(ours, grads, q=q, k=k, v=v, deterministic=m, **options) for m in modes]
+    assert_gradients(got, grads, q, k, v, factor, **options)
+    return got[-1]

@@ -10,7 +10,7 @@ from accuracy import ALL_TYPES, HALF_TYPES, randn, random_mask
 MOST_SCORES = 120_000
 MOST_TOKEN_NUMBERS = 300_000
 
-TUNED_SIZES = [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
+TUNED_SIZES = [*((size, size) for size in (16, 32, 64, 80, 96, 128, 192, 256)), (192, 128)]
 
 
 def chance(rng, probability):
@@ -128,10 +128,13 @@ def _attention_sizes(rng, least_batch=1):
     sizes = rng.choice(TUNED_SIZES)
     if chance(rng, 0.4):
         sizes = [round(2 ** rng.uniform(0, 8)) for _ in range(2)]
-    kind = rng.choice(["square", "square", "any", "any", "any", "short", "decode", "crowd"])
-    most_queries, most_keys = {"short": (70, 70), "decode": (8, 2500), "crowd": (9, 9)}.get(
-        kind, (340, 520)
-    )
+    kind = rng.choice(["square", "square", "any", "any", "any", "short", "decode", "crowd", "tall"])
+    most_queries, most_keys = {
+        "short": (70, 70),
+        "decode": (8, 2500),
+        "crowd": (9, 9),
+        "tall": (1200, 100),
+    }.get(kind, (340, 520))
     queries = _length(rng, most_queries)
     keys = queries if kind == "square" else _length(rng, most_keys)
     if kind == "crowd":  # more tiles than a GPU has blocks for

@@ -2,6 +2,7 @@
 #include "attention/launchers.h"
 #include "warpmax/attention/cuda.h"
 #include "warpmax/attention/generic/backward_rows.cuh"
+#include "warpmax/attention/generic/sum_partial_dkv.cuh"
 
 namespace warpmax::attention::cuda_backend {
 namespace {
@@ -10,36 +11,42 @@ template <class T>
 cudaError_t find_row_terms(const BackwardLaunch& launch) {
   return launch_kernel(row_terms_kernel<T>, launch.args.order.items(),
                        launch.plan.tile.rows / kWarpRows * kLanes, 0, launch.stream, launch.args,
-                       kBackwardShapes[launch.plan.head_shape].size);
+                       launch.plan.head_size());
 }
 
 template <class T>
-cudaError_t run_half(const BackwardLaunch& launch) {
+cudaError_t run_tiled(const BackwardLaunch& launch) {
   const auto& [args, plan, stream] = launch;
   WARPMAX_TRY(find_row_terms<T>(launch));
-  WARPMAX_TRY(summarise_mask({args, plan, stream}));
+  WARPMAX_TRY(summarise_mask({args, plan, stream}, args.shown_before));
   WARPMAX_TRY((launch_half<T, kBackwardShapeCount>(launch)));
+  if (args.partial_dk) {
+    const dim3 grid(plan.key_order.items() / plan.key_order.splits, plan.tile.keys / kSummedKeys, 2);
+    WARPMAX_TRY(launch_kernel(sum_partial_dkv_kernel<T>, grid, kSummingThreads, 0, stream, args));
+  }
   return launch_kernel(convert_dq_kernel<T>, args.order.items(),
-                       plan.tile.rows / kWarpRows * kLanes, 0, stream, args,
-                       kBackwardShapes[plan.head_shape].size);
+                       plan.tile.rows / kWarpRows * kLanes, 0, stream, args, plan.head_size());
 }
 
 template <class T>
 cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan& plan,
                 char* workspace, cudaStream_t stream) {
   const BackwardArgs args = make_backward_args(params, grad, plan, workspace);
+  const BackwardLaunch launch{args, plan, stream};
   if constexpr (sizeof(T) == 2) {
-    WARPMAX_TRY(run_half<T>({args, plan, stream}));
+    WARPMAX_TRY(plan.kernel == Kernel::kShort ? launch_any_short<T>(launch) : run_tiled<T>(launch));
   } else {
-    WARPMAX_TRY(find_row_terms<T>({args, plan, stream}));
-    WARPMAX_TRY(launch_generic<T>(BackwardLaunch{args, plan, stream}));
+    WARPMAX_TRY(find_row_terms<T>(launch));
+    WARPMAX_TRY(launch_generic<T>(launch));
   }
-  if (!grad.bias || args.adds_bias_gradient) return cudaSuccess;
+  if (plan.dbias_splits == 0) return cudaSuccess;
 
   // That kernel has the generic tiles, and so row terms in their layout.
-  const BackwardPlan generic = make_generic_backward_plan(params);
-  const BackwardArgs generic_args = make_backward_args(params, grad, generic, workspace);
-  if (generic.tile.rows != plan.tile.rows)
+  BackwardPlan generic = make_generic_backward_plan(params);
+  generic.dbias_splits = plan.dbias_splits;
+  BackwardArgs generic_args = make_backward_args(params, grad, generic, workspace);
+  generic_args.partial_dbias = args.partial_dbias;
+  if (generic.tile.rows != plan.tile.rows || plan.kernel == Kernel::kShort)
     WARPMAX_TRY(find_row_terms<T>({generic_args, generic, stream}));
   return launch_bias_gradient<T>({generic_args, generic, stream});
 }

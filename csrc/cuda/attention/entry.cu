@@ -1,9 +1,4 @@
 // The forward pass's kernels in order, and the small ones that the backward pass shares.
-#include <algorithm>
-#include <cstdlib>
-#include <string_view>
-#include <utility>
-
 #include "attention/launchers.h"
 #include "warpmax/attention/cuda.h"
 #include "warpmax/attention/generic/combine_splits.cuh"
@@ -26,6 +21,7 @@ cudaError_t attend(const Launch& launch) {
     return launch_generic<T>(launch);
   } else {
     const KernelArgs& args = launch.args;
+    if (launch.plan.kernel == Kernel::kShort) return launch_any_short<T>(launch);
     if (args.counter != nullptr && !args.mask_summary)
       WARPMAX_TRY(launch_kernel(clear_counter_kernel, Grid::starting_early(1), 1, 0, launch.stream,
                                 args.counter));
@@ -33,7 +29,7 @@ cudaError_t attend(const Launch& launch) {
     WARPMAX_TRY((launch_half<T, kHeadShapeCount>(launch)));
     if (args.split_sums == nullptr) return cudaSuccess;
     const int threads = ceil_div(args.value_size, kLanes) * kLanes;
-    return launch_kernel(combine_kernel<T>, args.out_rows(), threads, 0, launch.stream, args);
+    return launch_kernel(combine_kernel<T>, Grid::starting_early(args.out_rows()), threads, 0, launch.stream, args);
   }
 }
 
@@ -52,13 +48,22 @@ cudaError_t run(const Params& params, const Plan& plan, char* workspace, cudaStr
 
 }  // namespace
 
-cudaError_t summarise_mask(const Launch& launch) {
-  if (!launch.args.mask_summary) return cudaSuccess;
-  SummaryShape shape{.tile_keys = launch.plan.tile.keys};
-  std::copy_n(launch.plan.summary_size, kAxes, shape.size);
-  if (shape.tiles() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return launch_kernel(summarise_mask_kernel, shape.tiles(), kSummaryThreads, 0, launch.stream,
-                       launch.args, shape);
+cudaError_t summarise_mask(const Launch& launch, int* shown_before) {
+  const auto& [args, plan, stream] = launch;
+  if (!args.mask_summary) return cudaSuccess;
+  const SummaryShape& shape = plan.summary;
+  const int plane_tiles = larger(plan.order.tiles, shape.size[kKey]);
+  const int64_t token_tiles = args.size[kBatch] * args.size[kHead] * plane_tiles;
+  if (larger(shape.tiles(), shape.has_bias ? token_tiles : 0) > INT32_MAX)
+    return cudaErrorInvalidConfiguration;
+  const auto run = [&](auto kernel, int64_t blocks, const auto&... arguments) {
+    return launch_kernel(kernel, blocks, kSummaryThreads, 0, launch.stream, arguments...);
+  };
+  WARPMAX_TRY(run(summarise_mask_kernel, shape.tiles(), args, shape));
+  if (shape.has_bias) WARPMAX_TRY(run(check_faint_tiles_kernel, token_tiles, args, shape, plane_tiles));
+  if (shown_before == nullptr) return cudaSuccess;
+  return run(link_shown_tiles_kernel, ceil_div(shape.rows() * kLanes, kSummaryThreads),
+             reinterpret_cast<const uint8_t*>(args.mask_summary.data), shape, shown_before);
 }
 
 cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream) {
@@ -66,21 +71,6 @@ cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream) 
   const dim3 grid(ceil_div(results.side.packing.tokens, kClearingThreads),
                   smaller(results.first.heads, kBlocksSharingHeads));
   return launch_kernel(fill_unused_rows_kernel, grid, kClearingThreads, 0, stream, results);
-}
-
-cudaError_t current_device(Device& device) {
-  int index = 0;
-  int major = 0;
-  cudaError_t status = cudaGetDevice(&index);
-  for (const auto& [value, attribute] :
-       {std::pair{&major, cudaDevAttrComputeCapabilityMajor},
-        std::pair{&device.multiprocessors, cudaDevAttrMultiProcessorCount}}) {
-    if (status == cudaSuccess) status = cudaDeviceGetAttribute(value, attribute, index);
-  }
-  const char* wanted = std::getenv("WARPMAX_ATTENTION_KERNEL");
-  const bool forced = wanted != nullptr && std::string_view(wanted) == "sm80";
-  device.half_kernel = kHasSm90 && major == 9 && !forced ? Kernel::kSm90 : Kernel::kSm80;
-  return status;
 }
 
 cudaError_t forward(const Params& params, const Plan& plan, void* workspace, cudaStream_t stream) {

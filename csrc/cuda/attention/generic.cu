@@ -1,6 +1,6 @@
 #include "attention/launchers.h"
 #include "warpmax/attention/cuda.h"
-#include "warpmax/attention/generic/backward.cuh"
+#include "warpmax/attention/generic/bias_gradient.cuh"
 #include "warpmax/attention/generic/dropout_mask.cuh"
 #include "warpmax/attention/generic/forward.cuh"
 #include "warpmax/attention/generic/probs.cuh"
@@ -35,10 +35,16 @@ cudaError_t launch_generic(const BackwardLaunch& launch) {
 
 template <class T>
 cudaError_t launch_bias_gradient(const BackwardLaunch& launch) {
-  const int64_t blocks = generic::BiasTiles::of(launch.args, false).total();
-  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return launch_kernel(generic::dbias_kernel<T>, blocks, generic::kThreads,
-                       sizeof(generic::BackwardTile<T>), launch.stream, launch.args);
+  using Acc = Accumulator<T>;
+  const auto& [args, plan, stream] = launch;
+  const int64_t tiles = BiasTiles::of(args, args.grad, false).total();
+  const int splits = plan.dbias_splits;
+  if (tiles > INT32_MAX) return cudaErrorInvalidConfiguration;
+  WARPMAX_TRY(launch_kernel(generic::dbias_kernel<T>, dim3(tiles, splits), generic::kThreads,
+                            sizeof(generic::BackwardTile<T>), stream, args));
+  if (splits == 1) return cudaSuccess;
+  return launch_kernel(generic::sum_partial_dbias_kernel<Acc>, tiles, generic::kThreads,
+                       sizeof(generic::BackwardTile<Acc>), stream, args, splits);
 }
 
 cudaError_t write(const DropoutMask& mask, cudaStream_t stream) {

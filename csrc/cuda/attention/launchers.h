@@ -35,6 +35,11 @@ cudaError_t launch_sm80(const Launch& launch);
 template <class T, int kShape, Variant kVariant>
 cudaError_t launch_sm80(const BackwardLaunch& launch);
 
+template <class T, int kShape>
+cudaError_t launch_short(const Launch& launch);
+template <class T, int kShape>
+cudaError_t launch_short(const BackwardLaunch& launch);
+
 template <class T>
 cudaError_t launch_generic(const Launch& launch);
 template <class T>
@@ -45,8 +50,8 @@ cudaError_t launch_probs(const Launch& launch);
 template <class T>
 cudaError_t launch_bias_gradient(const BackwardLaunch& launch);
 
-// Does nothing if the plan has no summary.
-cudaError_t summarise_mask(const Launch& launch);
+// Does nothing if the plan has no summary. `shown_before` is optional.
+cudaError_t summarise_mask(const Launch& launch, int* shown_before = nullptr);
 cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream);
 
 // `bytes` must be the same in every launch of a kernel.
@@ -74,6 +79,14 @@ cudaError_t launch_half(const AnyLaunch& launch) {
   }
   return plain ? launch_sm80<T, kShape, Variant::kPlain>(launch)
                : launch_sm80<T, kShape, Variant::kGeneral>(launch);
+}
+
+template <class T, int kShape = kShortShapeCount - 1, class AnyLaunch>
+cudaError_t launch_any_short(const AnyLaunch& launch) {
+  if constexpr (kShape > 0) {
+    if (launch.plan.head_shape != kShape) return launch_any_short<T, kShape - 1>(launch);
+  }
+  return launch_short<T, kShape>(launch);
 }
 
 #ifdef __CUDACC__

@@ -3,6 +3,7 @@
 #include "back_end.h"
 #include "checks.h"
 #include "cpu/attention/entry.h"
+#include "warpmax/attention/plan/tile_shapes.h"
 #ifdef WARPMAX_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -46,9 +47,24 @@ Tensor copied(const Tensor& tensor, int64_t size) {
 
 bool needs_vectors(const Tensor& tensor) { return tensor.is_cuda() && tensor.element_size() == 2; }
 
+int64_t whole_vectors(int64_t size) { return ceil_div(size, kVectorFeatures) * kVectorFeatures; }
+
 int64_t kernel_features(const Tensor& tokens) {
-  const int64_t size = tokens.size(-1);
-  return needs_vectors(tokens) ? ceil_div(size, kVectorFeatures) * kVectorFeatures : size;
+  return needs_vectors(tokens) ? whole_vectors(tokens.size(-1)) : tokens.size(-1);
+}
+
+// Kernels are much faster on a bias, and on its gradient, if the rows start on 16-byte boundaries.
+// That is worth a copy where the call is large and uses each element several times.
+bool pays_to_align(const Tensor& bias, const attention::Params& params) {
+  constexpr int64_t kFewestScores = 1 << 23;
+  constexpr int64_t kFewestUses = 4;
+  const int64_t* size = params.size;
+  if (scores_of(bias).has_vector_rows(static_cast<int>(bias.element_size())) ||
+      size[kKey] <= attention::kShortTokens)
+    return false;
+  const int64_t rows = size[kBatch] * size[kHead] * size[kQuery];
+  return rows >= kFewestScores / size[kKey] &&
+         rows >= kFewestUses * unexpanded(bias, bias.dim() - 1).numel() / size[kKey];
 }
 
 Tensor addressable(const Tensor& tokens) {
@@ -145,12 +161,16 @@ AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArra
   check_back_end(inputs_.q.device());
   const at::ScalarType type = inputs_.q.scalar_type();
   for (Tensor* tokens : {&inputs_.q, &inputs_.k, &inputs_.v}) *tokens = addressable(*tokens);
-  if (const Tensor bias = options_.tensor("bias");
-      inputs_.q.is_cuda() && scores_of(bias).strides.along[kKey] != 0 && bias.stride(-1) != 1) {
-    options_.set("bias", copied(bias, bias.size(-1)));
-  }
-
   std::copy(scores.begin(), scores.end(), params_.size);
+  if (const Tensor bias = options_.tensor("bias");
+      inputs_.q.is_cuda() && scores_of(bias).strides.along[kKey] != 0) {
+    const int64_t keys = bias.size(-1);
+    if (needs_vectors(bias) && pays_to_align(bias, params_)) {
+      options_.set("bias", copied(bias, whole_vectors(keys)).narrow(-1, 0, keys));
+    } else if (bias.stride(-1) != 1) {
+      options_.set("bias", copied(bias, keys));
+    }
+  }
   params_.key_heads = inputs_.k.size(-2);
   params_.head_size = static_cast<int>(inputs_.q.size(-1));
   params_.value_size = static_cast<int>(inputs_.v.size(-1));
@@ -204,15 +224,21 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
   const PaddedResult grad_q(gradients.q);
   const PaddedResult grad_k(gradients.k);
   const PaddedResult grad_v(gradients.v);
+  const bool aligns =
+      gradients.bias.defined() && needs_vectors(out) && pays_to_align(gradients.bias, params_);
+  const int64_t keys = params_.size[kKey];
+  const Tensor grad_bias =
+      aligns ? copied(gradients.bias, whole_vectors(keys)).narrow(-1, 0, keys) : gradients.bias;
   params_.out = tokens_of(out);
   params_.lse = rows_of(results.lse);
   params_.lse_residual = rows_of(results.lse_residual);
   launch_backward(
       params_,
       {tokens_of(grad_out), rows_of(gradients.lse), grad_q.view(), grad_k.view(), grad_v.view(),
-       scores_of(gradients.bias), rows_of(gradients.sink), deterministic},
+       scores_of(grad_bias), rows_of(gradients.sink), deterministic},
       out.device());
   for (const PaddedResult* result : {&grad_q, &grad_k, &grad_v}) result->finish();
+  if (aligns) gradients.bias.copy_(grad_bias);
 }
 
 }  // namespace warpmax::ops

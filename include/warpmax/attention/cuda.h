@@ -9,7 +9,8 @@
 namespace warpmax::attention::cuda_backend {
 
 // The current device as make_plan() wants it. WARPMAX_ATTENTION_KERNEL=sm80 in the environment
-// makes Hopper take the mma.sync kernel.
+// makes Hopper take the mma.sync kernel, and WARPMAX_FREE_MULTIPROCESSORS takes some off the count.
+// It throws std::invalid_argument if that is no such number.
 cudaError_t current_device(Device& device);
 
 // The keys of a bias are adjacent or broadcast.

@@ -63,6 +63,19 @@ class SharedTile {
     }
   }
 
+  // Starts a warp's copy of 16 rows. source(row) is where one of them is, or null for zeros.
+  template <class Source>
+  WARPMAX_DEVICE void load_warp_rows(int first_row, int columns, Source source) {
+    constexpr int kRowLanes = smaller(kColumns, 64) / 8;
+    const int lane = fresh_lane_index();
+    WARPMAX_UNROLL
+    for (int first = 0; first < kWarpRows; first += kLanes / kRowLanes) {
+      const int row = first + lane / kRowLanes;
+      const char* address = source(row);
+      load_row(lane % kRowLanes, first_row + row, address, address != nullptr ? columns : 0);
+    }
+  }
+
   // 16 x 16 elements, as four matrices that run down and then across, or across and then down.
   template <bool kTransposed = false>
   WARPMAX_DEVICE void read_down(uint32_t lane, int row, int column, uint32_t (&matrices)[4]) const {
@@ -135,18 +148,18 @@ WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int 
   }
 }
 
-// out += weights * v
-template <class T, int kKeys, int kValueSize, int kParts>
-WARPMAX_DEVICE void multiply_values(const uint32_t (&weights)[kParts][kKeys / 4],
+// out += weights * the rows of v from `first_key` on.
+template <class T, int kPairs, int kKeys, int kValueSize, int kParts>
+WARPMAX_DEVICE void multiply_values(const uint32_t (&weights)[kParts][kPairs],
                                     const SharedTile<T, kKeys, kValueSize>& v,
-                                    Fragment<float, kValueSize> (&out)[kParts]) {
+                                    Fragment<float, kValueSize> (&out)[kParts], int first_key = 0) {
   const int lane = fresh_lane_index();
   WARPMAX_UNROLL
-  for (int key = 0; key < kKeys; key += 16) {
+  for (int key = 0; key < 4 * kPairs; key += 16) {
     WARPMAX_UNROLL
     for (int d = 0; d < kValueSize; d += 16) {
       uint32_t values[4];
-      v.template read_down<true>(lane, key, d, values);
+      v.template read_down<true>(lane, first_key + key, d, values);
       WARPMAX_UNROLL
       for (int p = 0; p < kParts; ++p) {
         ptx::mma<T>(out[p].value + d / 2, weights[p] + key / 4, values);
@@ -165,8 +178,6 @@ WARPMAX_DEVICE void multiply_scores(const SharedTile<T, kTokens, kTokens>& score
                                     Fragment<float, kColumns> (&sums)[kParts]) {
   static_assert(kColumns <= 64);
   const int lane = fresh_lane_index();
-  const int panel_row = first_column / 64 * kTokens;  // panels lie one under another
-  const int column = kColumns < 64 ? first_column % 64 : 0;
   WARPMAX_UNROLL
   for (int token = 0; token < kTokens; token += 16) {
     uint32_t weights[kParts][4];
@@ -181,7 +192,10 @@ WARPMAX_DEVICE void multiply_scores(const SharedTile<T, kTokens, kTokens>& score
     WARPMAX_UNROLL
     for (int d = 0; d < kColumns; d += 16) {
       uint32_t values[4];
-      tokens.template read_down<true>(lane, panel_row + token, column + d, values);
+      // Panels lie one under another. Only a width that does not divide theirs crosses them.
+      const uint32_t panel = (first_column + (64 % kColumns == 0 ? 0 : d)) / 64;
+      const uint32_t column = kColumns == 64 ? d : (first_column + d) % 64;
+      tokens.template read_down<true>(lane, panel * kTokens + token, column, values);
       WARPMAX_UNROLL
       for (int p = 0; p < kParts; ++p) {
         ptx::mma<T>(sums[p].value + d / 2, weights[p], values);

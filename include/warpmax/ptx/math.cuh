@@ -27,4 +27,13 @@ WARPMAX_DEVICE float reciprocal(float x) {
   return result;
 }
 
+// Never a branch, as the conditional operator may become.
+WARPMAX_DEVICE float select(bool condition, float yes, float no) {
+  float result;
+  asm("{.reg .pred p; setp.ne.b32 p, %3, 0; selp.f32 %0, %1, %2, p;}"
+      : "=f"(result)
+      : "f"(yes), "f"(no), "r"(int{condition}));
+  return result;
+}
+
 }  // namespace warpmax::ptx

@@ -77,33 +77,35 @@ struct Product;
 
 // An asm statement cannot take a list of operands, so each width spells its own.
 // clang-format off
-#define WARPMAX_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define WARPMAX_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define WARPMAX_NAMES_32 WARPMAX_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define WARPMAX_NAMES_64 WARPMAX_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23" \
   ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define WARPMAX_NAMES_80 WARPMAX_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define WARPMAX_NAMES_96 WARPMAX_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define WARPMAX_NAMES_128 WARPMAX_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55" \
   ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define WARPMAX_NAMES_256 WARPMAX_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71" \
+#define WARPMAX_NAMES_192 WARPMAX_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71" \
   ", %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87" \
-  ", %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103" \
+  ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define WARPMAX_NAMES_256 WARPMAX_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103" \
   ", %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119" \
   ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define WARPMAX_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define WARPMAX_VALUES_32 WARPMAX_EIGHT(0), WARPMAX_EIGHT(8)
+#define WARPMAX_VALUES_16 WARPMAX_EIGHT(0)
+#define WARPMAX_VALUES_32 WARPMAX_VALUES_16, WARPMAX_EIGHT(8)
 #define WARPMAX_VALUES_64 WARPMAX_VALUES_32, WARPMAX_EIGHT(16), WARPMAX_EIGHT(24)
 #define WARPMAX_VALUES_80 WARPMAX_VALUES_64, WARPMAX_EIGHT(32)
 #define WARPMAX_VALUES_96 WARPMAX_VALUES_80, WARPMAX_EIGHT(40)
 #define WARPMAX_VALUES_128 WARPMAX_VALUES_96, WARPMAX_EIGHT(48), WARPMAX_EIGHT(56)
-#define WARPMAX_VALUES_256 WARPMAX_VALUES_128, WARPMAX_EIGHT(64), WARPMAX_EIGHT(72), \
-  WARPMAX_EIGHT(80), \
-  WARPMAX_EIGHT(88), WARPMAX_EIGHT(96), \
-  WARPMAX_EIGHT(104), WARPMAX_EIGHT(112), WARPMAX_EIGHT(120)
+#define WARPMAX_VALUES_192 WARPMAX_VALUES_128, WARPMAX_EIGHT(64), WARPMAX_EIGHT(72), \
+  WARPMAX_EIGHT(80), WARPMAX_EIGHT(88)
+#define WARPMAX_VALUES_256 WARPMAX_VALUES_192, WARPMAX_EIGHT(96), WARPMAX_EIGHT(104), \
+  WARPMAX_EIGHT(112), WARPMAX_EIGHT(120)
 
 // i0 to i6 number the operands that follow the N / 2 accumulators.
 #define WARPMAX_PRODUCT(N, i0, i1, i2, i3, i4, i5, i6)                                             \
@@ -131,10 +133,13 @@ struct Product;
     }                                                                                              \
   };
 
+WARPMAX_PRODUCT(16, 8, 9, 10, 11, 12, 13, 14)
+WARPMAX_PRODUCT(32, 16, 17, 18, 19, 20, 21, 22)
 WARPMAX_PRODUCT(64, 32, 33, 34, 35, 36, 37, 38)
 WARPMAX_PRODUCT(80, 40, 41, 42, 43, 44, 45, 46)
 WARPMAX_PRODUCT(96, 48, 49, 50, 51, 52, 53, 54)
 WARPMAX_PRODUCT(128, 64, 65, 66, 67, 68, 69, 70)
+WARPMAX_PRODUCT(192, 96, 97, 98, 99, 100, 101, 102)
 WARPMAX_PRODUCT(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

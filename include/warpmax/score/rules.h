@@ -40,12 +40,23 @@ struct Transformed {
   V derivative;  // by the score before; finite at hidden positions only if their input was
 };
 
-// The rules that depend on the scaled score alone, if params.active().transform.
-template <class Acc, class V>
+// Whether transform_score() has a shorter way to the same bits for scores of up to this size.
+WARPMAX_INLINE bool is_small_score(const ScoreParams& params, float score) {
+  return std::fabs(score * params.inverse_softcap.as<float>()) < kSmallTanhArgument;
+}
+
+// The rules that depend on the scaled score alone, if params.active().transform. kSmall says that
+// is_small_score() holds.
+template <class Acc, bool kSmall = false, class V>
 WARPMAX_INLINE Transformed<V> transform_score(const ScoreParams& params, V score) {
-  const V unit = Math<V>::tanh(Math<V>::product(score, V(params.inverse_softcap.as<Acc>())));
+  V unit = Math<V>::product(score, V(params.inverse_softcap.as<Acc>()));
+  if constexpr (kSmall) {
+    unit = small_tanh(unit);
+  } else {
+    unit = Math<V>::tanh(unit);
+  }
   const V capped = Math<V>::product(unit, V(params.softcap.as<Acc>()));
-  return {unless_hidden(score, capped), V(1) - unit * unit};
+  return {kSmall ? capped : unless_hidden(score, capped), V(1) - unit * unit};
 }
 
 // -inf in the score or the bias hides the position, even against NaN or +inf in the other.

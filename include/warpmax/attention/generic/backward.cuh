@@ -1,5 +1,5 @@
-// Attention backward in fp32 and fp64, and a repeatable bias gradient for any type. Each sum has
-// one owner, which works out for itself every score that it needs.
+// Attention backward in fp32 and fp64. Each sum has one owner, which works out for itself every
+// score that it needs.
 #pragma once
 
 #include "warpmax/attention/generic/products.cuh"
@@ -103,90 +103,6 @@ __global__ void __launch_bounds__(kThreads) dkv_kernel(const __grid_constant__ B
   const double factor = (of_k ? args.scale : args.dropout.keep_scale).as<double>();
   Tokens::keys(of_k ? args.grad.k : args.grad.v, features, item.work, item.key)
       .store<T>(column, sums, {{factor, factor}});
-}
-
-// The tiles of the bias's gradient, or of all the scores that add to one of them.
-struct BiasTiles {
-  uint32_t count[kAxes];
-
-  static WARPMAX_INLINE BiasTiles of(const BackwardArgs& args, bool adding) {
-    BiasTiles tiles{{static_cast<uint32_t>(args.size[kBatch]),
-                     static_cast<uint32_t>(args.size[kHead]), args.plane_query_tiles,
-                     static_cast<uint32_t>(ceil_div(args.size[kKey], kKeys))}};
-    WARPMAX_UNROLL
-    for (int axis = 0; axis < kAxes; ++axis) {
-      if ((args.grad.bias.strides.along[axis] == 0) != adding) tiles.count[axis] = 1;
-    }
-    return tiles;
-  }
-
-  WARPMAX_INLINE int64_t total() const {
-    return int64_t{count[kBatch]} * count[kHead] * count[kQuery] * count[kKey];
-  }
-
-  WARPMAX_INLINE void add_position(uint32_t number, int (&position)[kAxes]) const {
-    WARPMAX_UNROLL
-    for (int axis = kKey; axis >= kBatch; --axis) {
-      position[axis] += number % count[axis];
-      number /= count[axis];
-    }
-  }
-};
-
-// A block does one tile of it.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    dbias_kernel(const __grid_constant__ BackwardArgs args) {
-  using Acc = Accumulator<T>;
-  extern __shared__ __align__(128) char memory[];
-  auto& shared = *reinterpret_cast<BackwardTile<T>*>(memory);
-  const BiasTiles adding = BiasTiles::of(args, true);
-  const uint32_t flags = KeyTile::kCutByBand | (args.hide ? KeyTile::kCutByMask : 0);
-  const int lane = lane_index();
-  const int first_row = threadIdx.x / kLanes * kWarpRows;
-
-  Fragment<double, kKeys> long_sums{};
-  Work work;
-  int key = 0;
-  for (uint32_t number = 0; number < adding.total(); ++number) {
-    int position[kAxes] = {};
-    BiasTiles::of(args, false).add_position(blockIdx.x, position);
-    adding.add_position(number, position);
-    start_sequence(args, position[kBatch], work);
-    set_query_tile(args, position[kHead], position[kQuery], work);
-    key = position[kKey] * kKeys;
-    const KeyRange<int> seen = work.seen_by_any();
-    if (!seen.overlaps(key, kKeys)) continue;
-    const auto grads = shared.find(BackwardTile<T>::Wanted::kDs, args, work, {key, flags});
-    WARPMAX_UNROLL
-    for (int e = 0; e < grads.kSize; ++e)
-      long_sums[e] += work.row(args, first_row + lane_row(lane, row_of(e))).exists ? grads[e] : 0;
-  }
-  Fragment<Acc, kKeys> sums;
-  WARPMAX_UNROLL
-  for (int e = 0; e < sums.kSize; ++e) sums[e] = long_sums[e];
-
-  if (args.grad.bias.strides.along[kQuery] != 0) {
-    WARPMAX_UNROLL
-    for (int e = 0; e < sums.kSize; ++e) {
-      const TileRow row = work.row(args, first_row + lane_row(lane, row_of(e)));
-      const int column = key + lane_column(lane) + column_of(e);
-      if (row.exists && column < work.keys.length)
-        args.grad.bias.row<Acc>(row.index)[column] += sums[e];
-    }
-    return;
-  }
-  sums = shared.transposed(sums);
-  WARPMAX_UNROLL
-  for (int r = 0; r < 2; ++r) {
-    Acc sum = 0;
-    WARPMAX_UNROLL
-    for (int e = 0; e < sums.kSize; ++e) sum += row_of(e) == r ? sums[e] : 0;
-    sum = quad_sum(sum);
-    const int column = key + first_row + lane_row(lane, r);
-    if (lane % 4 == 0 && column < work.keys.length)
-      args.grad.bias.row<Acc>(work.row(args, 0).index)[column] += sum;
-  }
 }
 
 }  // namespace warpmax::attention::generic

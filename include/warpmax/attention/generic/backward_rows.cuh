@@ -3,6 +3,7 @@
 #pragma once
 
 #include "warpmax/attention/tile/gradient_results.cuh"
+#include "warpmax/attention/tile/row_terms.cuh"
 
 namespace warpmax::attention {
 
@@ -35,51 +36,27 @@ WARPMAX_DEVICE void clear_dq(const BackwardArgs& args, TileRows rows, int size) 
 
 // Δ = sum(O ∘ dO), and the rest of each row's terms.
 template <class T>
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __launch_bounds__(kMaxRowThreads, 8)
     row_terms_kernel(const __grid_constant__ BackwardArgs args, const int size) {
-  using Acc = Accumulator<T>;
-  constexpr int kAtOnce = sizeof(T) == 2 ? 8 : 1;
-  struct alignas(kAtOnce * sizeof(T)) Run {
-    T feature[kAtOnce];
-  };
   if (args.dq_flags != nullptr) clear_counts(args);
   Work work;
   if (!find_work(args, blockIdx.x, work)) return;
   const TileRows rows = args.rows_of(work);
   if (args.dq_accumulator != nullptr && !args.first_stores_dq) clear_dq(args, rows, size);
-  if (static_cast<int>(threadIdx.x / kLanes * kWarpRows) >= rows.count) return;
+  const int first_row = threadIdx.x / kLanes * kWarpRows;
+  if (first_row >= rows.count) return;
+  const auto terms = find_row_terms<T>(args, work, first_row);
   const int lane = lane_index();
-
-  WARPMAX_UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const int number = threadIdx.x / kLanes * kWarpRows + lane_row(lane, r);
-    const TileRow row = work.row(args, number);
-    const RowIndex<int> token = work.token(row.index);
-    Acc dot = 0;
-#pragma unroll 4
-    for (int run = lane % 4; run * kAtOnce < args.value_size; run += 4) {
-      const Run out = args.out.row<Run>(token)[run];
-      const Run grad = args.grad.out.row<Run>(token)[run];
-      WARPMAX_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        dot += static_cast<Acc>(out.feature[i]) * static_cast<Acc>(grad.feature[i]);
-    }
-    dot = quad_sum(dot);
-    if (lane % 4 != 0) continue;
-    const RowTerms<Acc> terms =
-        row.exists ? make_row_terms(args, args.grad, token, dot) : RowTerms<Acc>{};
-    if (row.exists) args.terms_of<Acc>(rows)[number] = terms;
-    // TMA loads these in pairs.
-    if (number / 2 * 2 < rows.count)
-      args.short_terms_of<Acc>(rows)[number] = ShortTerms<Acc>::of(terms);
-  }
+  const int number = first_row + lane_row(lane, lane % 2);
+  // TMA loads these in pairs.
+  if (lane % 4 < 2 && number / 2 * 2 < rows.count)
+    args.short_terms_of<Accumulator<T>>(rows)[number] = terms;
 }
 
 // Last tile first, since the main kernel has left those in L2.
 template <class T>
 __global__ void __launch_bounds__(kMaxRowThreads)
     convert_dq_kernel(const __grid_constant__ BackwardArgs args, const int size) {
-  constexpr int kColumns = 64;
   Work work;
   if (!find_work(args, gridDim.x - 1 - blockIdx.x, work)) return;
   const uint32_t slot = args.slot(work);
@@ -89,13 +66,16 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   if (args.converts_dq_early && first_row < args.dq_flags_of(slot)[kConvertedRowsWord]) return;
   const bool sees_keys = !args.first_stores_dq || *args.dq_flags_of(slot) != 0;
   const float scale = args.dq_dk_scale.as<float>();
-  for (int column = 0; column < args.head_size; column += kColumns) {
+  const auto convert = [&]<int kColumns>(int column, std::integral_constant<int, kColumns>) {
     const auto values = with_dq_rows(args, rows, size, first_row, column, [&](auto dq) {
       return sees_keys ? dq.template read<kColumns>() : Fragment<float, kColumns>{};
     });
     store_fragment<T>(values, {{scale, scale}}, args.head_size - column,
                       query_rows<T>(args, args.grad.q, work, first_row, column));
-  }
+  };
+  int column = 0;
+  for (; column + 32 < args.head_size; column += 64) convert(column, std::integral_constant<int, 64>());
+  if (column < args.head_size) convert(column, std::integral_constant<int, 32>());
 }
 
 }  // namespace warpmax::attention

@@ -4,6 +4,7 @@
 #include "warpmax/attention/schedule/unused_rows.h"
 #include "warpmax/attention/tile/row_result.h"
 #include "warpmax/ptx/barrier.cuh"
+#include "warpmax/ptx/early_start.cuh"
 
 namespace warpmax::attention {
 
@@ -11,18 +12,30 @@ namespace warpmax::attention {
 template <class T>
 __global__ void __launch_bounds__(kMaxHeadSize)
     combine_kernel(const __grid_constant__ KernelArgs args) {
-  __shared__ float maxima[kMaxSplits];
-  __shared__ float sums[kMaxSplits];
+  __shared__ float maxima[kMaxSplits + 1];
+  __shared__ float sums[kMaxSplits + 1];
   const uint32_t tokens = args.out_tokens();
   const uint32_t heads = args.size[kHead];
   const RowIndex<uint32_t> row{blockIdx.x / tokens / heads, blockIdx.x / tokens % heads,
                                blockIdx.x % tokens};
-  if (args.ragged() && !RaggedSide::queries(args).uses(row.query)) return;
+  int splits = args.order.splits();
+  int first_split = row.batch * splits;
+  int query = row.query;
+  ptx::await_last_kernel();
+  if (args.ragged()) {
+    const RaggedSide side = RaggedSide::queries(args);
+    if (!side.uses(query)) return;
+    const int batch = side.sequence_at(query);
+    const Sequence keys = args.keys_of(batch);
+    query -= side.packing.start(batch);
+    splits = chunk_count(args, keys);
+    first_split = first_tile(keys.start, args.chunk_keys, batch);
+  }
 
-  const int splits = args.splits.value();
-  const int64_t rows = gridDim.x;
+  const int64_t first = args.split_row(first_split, {0, static_cast<int>(row.head), query});
+  const int64_t rows = args.split_row(1, {});
   for (int split = threadIdx.x; split < splits; split += blockDim.x) {
-    const WeightSum<float> part = args.split_sums[split * rows + blockIdx.x];
+    const WeightSum<float> part = args.split_sums[first + split * rows];
     maxima[split] = part.max;
     sums[split] = part.sum;
   }
@@ -31,14 +44,14 @@ __global__ void __launch_bounds__(kMaxHeadSize)
 
   WeightSum<float> total;
   for (int split = 0; split < splits; ++split) total.max = fmaxf(total.max, maxima[split]);
-  const float* values = args.split_values + blockIdx.x * int64_t{args.value_size} + threadIdx.x;
+  const float* values = args.split_values + first * args.value_size + threadIdx.x;
   float value = 0;
 #pragma unroll 8
   for (int split = 0; split < splits; ++split) {
     const float weight = weight_of(maxima[split], total.max);
     total.sum += weight * sums[split];
     value +=
-        weighted(sums[split] == 0 ? 0 : weight, __ldg(values + split * rows * args.value_size));
+        weighted(sums[split] == 0 ? 0 : weight, __ldcg(values + split * rows * args.value_size));
   }
   const RowResult<float> result = finish_row(args, row.head, total);
   args.out.row<T>(row)[threadIdx.x] = static_cast<T>(weighted(result.factor, value));

@@ -73,8 +73,14 @@ class Products {
     Fragment<Acc, kKeys> scores[1] = {};
     for (int d = 0; d < a.features; d += kFeatures) {
       ptx::sync_threads();  // the last tiles have been read
-      fill<kRows, kFeatures>(inputs_.q, a, d);
-      fill<kKeys, kFeatures>(inputs_.k, b, d);
+      if constexpr (sizeof(T) == 2) {
+        inputs_.q.load(a.first + d * sizeof(T), a.stride, a.count, smaller(a.features - d, +kFeatures));
+        inputs_.k.load(b.first + d * sizeof(T), b.stride, b.count, smaller(b.features - d, +kFeatures));
+        ptx::await_copies();
+      } else {
+        fill<kRows, kFeatures>(inputs_.q, a, d);
+        fill<kKeys, kFeatures>(inputs_.k, b, d);
+      }
       ptx::sync_threads();  // these are written
       if constexpr (sizeof(T) == 2) {
         mma::multiply_keys(inputs_.q, first_row, inputs_.k, scores);

@@ -1,39 +1,15 @@
-// Reads `hide` once, and notes for each tile whether it shows some keys and whether it hides some.
+// Reads the masks once, and notes what each tile shows. That and the band are all that a schedule
+// knows of them.
 #pragma once
 
+#include "warpmax/attention/mask/additive.cuh"
 #include "warpmax/attention/mask/bits.cuh"
 
 namespace warpmax::attention {
 
-inline constexpr int kSummaryThreads = 128;
-
-struct SummaryShape {
-  int64_t size[kAxes];
-  int tile_keys;
-
-  constexpr int64_t tiles() const { return size[kBatch] * size[kHead] * size[kQuery] * size[kKey]; }
-};
-
-// A block to a tile.
-__global__ void __launch_bounds__(kSummaryThreads)
-    summarise_mask_kernel(const __grid_constant__ KernelArgs args, const SummaryShape shape) {
-  if (blockIdx.x == 0 && threadIdx.x == 0 && args.counter != nullptr) *args.counter = 0;
-  uint32_t digits = blockIdx.x;
-  int index[kAxes];
-  WARPMAX_UNROLL
-  for (int axis = kKey; axis >= kBatch; --axis) {
-    index[axis] = digits % static_cast<uint32_t>(shape.size[axis]);
-    digits /= static_cast<uint32_t>(shape.size[axis]);
-  }
+// The block's answer for one tile: whether `hide` shows some of it, and whether it hides some.
+WARPMAX_DEVICE int summarise_hide(const KernelArgs& args, const char* corner, int rows, int keys) {
   const int64_t* strides = args.hide.strides.along;
-  const int query = index[kQuery] * args.tile_queries.value();
-  const int key = index[kKey] * shape.tile_keys;
-  const int rows =
-      strides[kQuery] == 0 ? 1 : smaller<int>(args.tile_queries.value(), args.size[kQuery] - query);
-  const int keys = smaller<int>(shape.tile_keys, args.size[kKey] - key);
-  const char* corner =
-      args.hide.row(RowIndex<int>{index[kBatch], index[kHead], query}) + key * strides[kKey];
-
   uint32_t shown = 0;
   uint32_t hidden = 0;
   if (args.hide_has_vectors && keys % 16 == 0) {
@@ -57,9 +33,61 @@ __global__ void __launch_bounds__(kSummaryThreads)
       }
     }
   }
-  const int state = (__syncthreads_or(shown != 0) ? kShowsSome : 0) |
-                    (__syncthreads_or(hidden != 0) ? kHidesSome : 0);
+  return (__syncthreads_or(shown != 0) ? kShowsSome : 0) |
+         (__syncthreads_or(hidden != 0) ? kHidesSome : 0);
+}
+
+// A block to a tile.
+__global__ void __launch_bounds__(kSummaryThreads)
+    summarise_mask_kernel(const __grid_constant__ KernelArgs args, const SummaryShape shape) {
+  if (blockIdx.x == 0 && threadIdx.x == 0 && args.counter != nullptr) *args.counter = 0;
+  uint32_t digits = blockIdx.x;
+  int index[kAxes];
+  WARPMAX_UNROLL
+  for (int axis = kKey; axis >= kBatch; --axis) {
+    index[axis] = digits % static_cast<uint32_t>(shape.size[axis]);
+    digits /= static_cast<uint32_t>(shape.size[axis]);
+  }
+  const RowIndex<int> first{index[kBatch], index[kHead],
+                            index[kQuery] * static_cast<int>(args.tile_queries.value())};
+  const int key = index[kKey] * args.tile_keys.value();
+  const int keys = smaller<int>(args.tile_keys.value(), args.size[kKey] - key);
+  const auto rows_of = [&](const View& mask) {
+    if (mask.strides.along[kQuery] == 0) return 1;
+    return smaller<int>(args.tile_queries.value(), args.size[kQuery] - first.query);
+  };
+
+  int state = kShowsSome;
+  if (args.hide) {
+    state = summarise_hide(args, args.hide.row(first) + key * args.hide.strides.along[kKey],
+                           rows_of(args.hide), keys);
+  }
+  if (shape.has_bias && (state & kShowsSome) != 0) {
+    state = (state & kHidesSome) | with_type(args.bias_type, [&]<class Bias>(Bias) {
+              return summarise_bias(args, args.bias.row<Bias>(first) + key, rows_of(args.bias), keys);
+            });
+  }
   if (threadIdx.x == 0) args.mask_summary.data[blockIdx.x] = static_cast<char>(state);
+}
+
+// Writes for each tile 1 + the last key tile before it that is shown, or 0. A warp to a row of the
+// summary.
+__global__ void __launch_bounds__(kSummaryThreads)
+    link_shown_tiles_kernel(const uint8_t* summary, const SummaryShape shape, int* shown_before) {
+  const int64_t row = (int64_t{blockIdx.x} * kSummaryThreads + threadIdx.x) / kLanes;
+  if (row >= shape.rows()) return;
+  const int tiles = shape.size[kKey];
+  int latest = 0;
+  for (int first = 0; first < tiles; first += kLanes) {
+    const int tile = first + lane_index();
+    const uint32_t shown =
+        __ballot_sync(kAllLanes, tile < tiles && (summary[row * tiles + tile] & kShowsSome) != 0);
+    const auto latest_of = [&](uint32_t bits) {
+      return bits != 0 ? first + kLanes - __clz(bits) : latest;
+    };
+    if (tile < tiles) shown_before[row * tiles + tile] = latest_of(shown & ~(~0U << lane_index()));
+    latest = latest_of(shown);
+  }
 }
 
 }  // namespace warpmax::attention

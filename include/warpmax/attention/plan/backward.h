@@ -1,8 +1,8 @@
 // The backward pass's launch plan.
 #pragma once
 
+#include "warpmax/attention/plan/bias_tiles.h"
 #include "warpmax/attention/plan/forward.h"
-#include "warpmax/attention/plan/gradients.h"
 
 namespace warpmax::attention {
 
@@ -14,19 +14,28 @@ inline constexpr int kConvertedRowsWord = 2;
 // Less than the forward pass's, because the gradients pass through L2 too.
 inline constexpr int64_t kBackwardSectionBytes = kSectionBytes / 2;
 
-// `order` is that of the query tiles, and `head_shape` counts kBackwardShapes.
+// `order` is that of the query tiles, and `head_shape` counts kBackwardShapes or kShortShapes.
 struct BackwardPlan : Plan {
   TileOrder::Sizes key_order;
   // The main kernel converts those tiles of dQ that are complete in time.
   bool converts_dq_early = false;
+  int64_t split_steps = 1;    // the most in a split of a key tile, if key_order has splits
+  int64_t run_sequences = 1;  // of an item of the kernel for short sequences
+  int64_t dbias_splits = 0;   // of the repeatable bias gradient; 0: the main kernel adds to it
 
   // Byte counts. The first lies before `workspace`, and the others behind it.
   int64_t row_terms = 0;       // kTermBytes per row
   int64_t dq_flags = 0;        // who has added to each tile's dQ
   int64_t dq_accumulator = 0;  // dQ in fp32, with no rows between sequences
+  int64_t partial_dkv = 0;     // dK and then dV in fp32, for each split
+  int64_t partial_dbias = 0;
+  int64_t shown_before = 0;  // an int for each tile of the mask summary
+
+  // Of the Hopper and mma.sync kernels.
+  constexpr int head_size() const { return kBackwardShapes[head_shape].head_size; }
 
   constexpr int64_t workspace_bytes() const {
-    return workspace.bytes() + row_terms + dq_flags + dq_accumulator;
+    return workspace.bytes() + row_terms + dq_flags + dq_accumulator + partial_dkv + partial_dbias + shown_before;
   }
 };
 
@@ -54,45 +63,116 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& pl
   return order;
 }
 
+constexpr int64_t row_term_bytes(const Params& params) {
+  const bool wide = params.type == DType::kFloat64;
+  return aligned(params.out_rows() * (wide ? kTermBytes<double> : kTermBytes<float>));
+}
+
 constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan,
                                    bool orders_dq = false) {
   plan.tile = backward_tile(plan.kernel, plan.head_shape);
-  plan.order = choose_order(params, plan);
+  plan_order(params, plan);
   plan.key_order = choose_key_order(params, plan, orders_dq);
   plan.blocks = plan.key_order.items();
-  const bool wide = params.type == DType::kFloat64;
-  plan.row_terms = aligned(params.out_rows() * (wide ? kTermBytes<double> : kTermBytes<float>));
+  plan.row_terms = row_term_bytes(params);
 }
 
-// Its workspace is never larger than make_backward_plan()'s.
+// The steps of the items, going by a few key tiles of the longest sequence.
+constexpr Workload backward_workload(const Params& params, const BackwardPlan& plan, int64_t blocks) {
+  constexpr int kSamples = 8;
+  const int64_t queries = params.size[kQuery];
+  const int64_t keys = params.size[kKey];
+  const Band band = Band::make(queries, keys, params.window);
+  const auto steps = [&](int64_t key) {
+    const int64_t begin = larger<int64_t>(key - band.end + 1, 0);
+    const int64_t end = smaller(key + plan.tile.keys - band.begin, queries);
+    return ceil_div(larger<int64_t>(end - begin, 1), plan.tile.rows) * params.size[kHead] /
+           params.key_heads;
+  };
+  Workload load{plan.key_order.items(), larger(steps(0), steps(keys - 1)), 0, blocks};
+  for (int sample = 0; sample < kSamples; ++sample) {
+    const int64_t own = steps(keys * (2 * sample + 1) / (2 * kSamples) / plan.tile.keys * plan.tile.keys);
+    load.longest = larger(load.longest, own);
+    load.mean += static_cast<double>(own) / kSamples;
+  }
+  if (params.ragged()) {
+    load.mean *= smaller(static_cast<double>(params.out_tokens()) /
+                             static_cast<double>(params.size[kBatch] * queries), 1.0);
+  }
+  return load;
+}
+
+// Splits a key tile's steps among blocks if there are too few key tiles to fill the GPU.
+constexpr void split_steps(const Params& params, int64_t blocks, BackwardPlan& plan) {
+  if (2 * plan.key_order.items() > kBackwardSplitCosts.most_items * blocks) return;
+  const Workload load = backward_workload(params, plan, blocks);
+  plan.split_steps = choose_split_steps(load, kBackwardSplitCosts);
+  plan.key_order.splits = ceil_div(load.longest, plan.split_steps);
+  if (plan.key_order.splits == 1) return;
+  plan.partial_dkv = 2 * plan.key_order.splits * params.out_batches() * params.key_heads *
+                     params.key_tokens() * plan.head_size() * sizeof(float);
+}
+
+// The tiles that the repeatable bias gradient has.
 constexpr BackwardPlan make_generic_backward_plan(const Params& params) {
   BackwardPlan plan;
   plan_backward_tiles(params, plan);
   return plan;
 }
 
-constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients& grad,
-                                          const Device& device) {
-  if (!has_scores(params)) return {};
-  if (size_of(params.type) > 2) return make_generic_backward_plan(params);
+constexpr BackwardPlan make_short_backward_plan(const Params& params, const Gradients& grad,
+                                                const Device& device) {
+  constexpr int64_t kBlocksOfRuns = 12;  // for each multiprocessor: four times what it holds
+  BackwardPlan plan;
+  plan_short_tiles(params, false, plan);
+  const int block_items = kShortTokens / plan.tile.rows;
+  if (grad.bias && !grad.deterministic && grad.bias.strides.along[kBatch] == 0 &&
+      params.size[kHead] == params.key_heads) {
+    plan.run_sequences = smaller(
+        ceil_div(plan.order.items(), block_items * kBlocksOfRuns * device.multiprocessors),
+        params.size[kBatch]);
+  }
+  plan.key_order = {ceil_div(params.size[kBatch], plan.run_sequences), params.key_heads};
+  plan.blocks = ceil_div(plan.key_order.items(), block_items);
+  plan.row_terms = row_term_bytes(params);
+  return plan;
+}
+
+constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Gradients& grad,
+                                                const Device& device) {
   BackwardPlan plan;
   plan.kernel = device.half_kernel;
   plan.variant = choose_variant(params);
-  while (kBackwardShapes[plan.head_shape].size < larger(params.head_size, params.value_size))
-    ++plan.head_shape;
+  plan.head_shape = shape_for(kBackwardShapes, params.head_size, params.value_size);
   plan_backward_tiles(params, plan, grad.deterministic);
-  if (plan.kernel == Kernel::kSm90) {
-    const int sharing = blocks_sharing_keys(kBackwardShapes[plan.head_shape].size);
-    plan.blocks =
-        sharing * smaller<int64_t>(plan.blocks, ceil_div(device.multiprocessors, sharing));
-    plan.converts_dq_early = sharing == 1 && !params.hide && !grad.bias;
+  plan_mask_summary(params, plan);
+  const bool persistent = plan.kernel == Kernel::kSm90;
+  const int sharing = persistent ? blocks_sharing_keys(plan.head_size()) : 1;
+  const int64_t at_once = larger<int64_t>(resident_blocks(device, plan.kernel) / sharing, 1);
+  split_steps(params, at_once, plan);
+  plan.blocks = plan.key_order.items();
+  if (persistent) {
+    plan.blocks = sharing * smaller(plan.blocks, at_once);
+    plan.converts_dq_early = sharing == 1 && plan.summary.tiles() == 0 && !grad.bias;
     if (plan.converts_dq_early) plan.order.section_planes = 1;  // as the planes are finished
   }
-  if (plan.kernel == Kernel::kSm90 || grad.deterministic)
-    plan.workspace.counter = aligned(sizeof(uint32_t));
-  plan_mask_summary(params, plan);
+  if (persistent || grad.deterministic) plan.workspace.counter = aligned(sizeof(uint32_t));
+  if (grad.deterministic) plan.shown_before = aligned(plan.summary.tiles() * sizeof(int));
   plan.dq_flags = aligned((plan.order.items() * kDqFlagsPerTile + 1) * sizeof(int));
-  plan.dq_accumulator = params.out_rows() * kBackwardShapes[plan.head_shape].size * sizeof(float);
+  plan.dq_accumulator = params.out_rows() * plan.head_size() * sizeof(float);
+  return plan;
+}
+
+constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients& grad,
+                                          const Device& device) {
+  if (!has_scores(params)) return {};
+  BackwardPlan plan = size_of(params.type) > 2      ? make_generic_backward_plan(params)
+                      : has_short_sequences(params) ? make_short_backward_plan(params, grad, device)
+                                                    : make_tiled_backward_plan(params, grad, device);
+  if (grad.bias && (grad.deterministic || plan.kernel == Kernel::kGeneric)) {
+    plan.dbias_splits = choose_dbias_splits(params, grad, device.multiprocessors);
+    plan.partial_dbias = partial_dbias_bytes(params, grad, plan.dbias_splits);
+  }
   return plan;
 }
 

@@ -15,6 +15,8 @@ struct TileRows {
 struct BackwardArgs : KernelArgs {
   Gradients grad;
   TileOrder key_order;
+  Divisor split_steps;  // see BackwardPlan, as for the next
+  int run_sequences = 1;
   uint32_t plane_query_tiles = 0;
   uint32_t plane_key_tiles = 0;
   uint32_t rows_per_head = 0;
@@ -25,6 +27,10 @@ struct BackwardArgs : KernelArgs {
   char* row_terms = nullptr;
   float* dq_accumulator = nullptr;
   int* dq_flags = nullptr;
+  View partial_dk;  // fp32, with rows of the kernel's head size; see partial_batch()
+  View partial_dv;
+  char* partial_dbias = nullptr;
+  int* shown_before = nullptr;  // laid out as the mask summary; see link_shown_tiles_kernel()
   // Set if a ragged batch's offsets fall somewhere. Its sequences then overlap, and a tile could
   // wait forever for its predecessor.
   int* offsets_fall = nullptr;
@@ -42,6 +48,14 @@ struct BackwardArgs : KernelArgs {
     kept_scale = Real(dropout.keep_scale.as<double>() / factor);
     dot_scale = Real(1 / factor);
     dq_dk_scale = Real(scale.as<double>() * factor);
+  }
+
+  WARPMAX_INLINE float dkv_scale(bool of_keys) const {
+    return (of_keys ? dq_dk_scale : dropout.keep_scale).as<float>();
+  }
+
+  WARPMAX_INLINE int partial_batch(int split, int batch) const {
+    return ragged() ? split : split * static_cast<int>(size[kBatch]) + batch;
   }
 
   // Where a query tile is in the dq_flags.
@@ -83,7 +97,8 @@ struct BackwardArgs : KernelArgs {
 inline BackwardArgs make_backward_args(const Params& params, const Gradients& grad,
                                        const BackwardPlan& plan, char* workspace) {
   BackwardArgs args{make_kernel_args(params, plan, workspace + plan.row_terms), grad,
-                    TileOrder(plan.key_order)};
+                    TileOrder(plan.key_order), Divisor(plan.split_steps)};
+  args.run_sequences = static_cast<int>(plan.run_sequences);
   args.plane_query_tiles = plan.order.tiles;
   args.plane_key_tiles = plan.key_order.tiles;
   args.rows_per_head = params.out_tokens();
@@ -96,15 +111,21 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   const double keep_scale = params.dropout.keep_scale.as<double>();
   const bool moves = plan.kernel == Kernel::kSm90 && !params.bias && keep_scale != 0;
   args.move_to_dq_dk(moves ? keep_scale : 1);
-  if (plan.kernel == Kernel::kGeneric) return args;
-  workspace += plan.row_terms + plan.workspace.bytes();
-  args.dq_flags = reinterpret_cast<int*>(workspace);
+  Carver parts{workspace + plan.row_terms + plan.workspace.bytes()};
+  args.dq_flags = parts.take<int>(plan.dq_flags);
+  args.dq_accumulator = parts.take<float>(plan.dq_accumulator);
+  const int64_t row_bytes = plan.head_size() * sizeof(float);
+  const int64_t head_bytes = params.key_tokens() * row_bytes;
+  const Strides strides{{params.key_heads * head_bytes, head_bytes, row_bytes, sizeof(float)}};
+  args.partial_dk = {parts.take<char>(plan.partial_dkv / 2), strides};
+  args.partial_dv = {parts.take<char>(plan.partial_dkv / 2), strides};
+  args.partial_dbias = parts.take<char>(plan.partial_dbias);
+  args.shown_before = parts.take<int>(plan.shown_before);
+  if (args.dq_flags == nullptr) return args;
   args.orders_dq = grad.deterministic;
   args.converts_dq_early = plan.converts_dq_early;
   args.offsets_fall = args.dq_flags_of(plan.order.items());
-  args.dq_accumulator = reinterpret_cast<float*>(workspace + plan.dq_flags);
-  args.first_stores_dq = plan.kernel == Kernel::kSm90 &&
-                         blocks_sharing_keys(kBackwardShapes[plan.head_shape].size) == 1;
+  args.first_stores_dq = plan.kernel == Kernel::kSm90 && blocks_sharing_keys(plan.head_size()) == 1;
   return args;
 }
 

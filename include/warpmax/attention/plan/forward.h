@@ -3,30 +3,38 @@
 
 #include <initializer_list>
 
-#include "warpmax/attention/plan/params.h"
+#include "warpmax/attention/plan/masks.h"
+#include "warpmax/attention/plan/splits.h"
 #include "warpmax/attention/plan/tile_shapes.h"
 #include "warpmax/attention/schedule/tile_order.h"
 #include "warpmax/score/probability.h"
 
 namespace warpmax::attention {
 
-inline constexpr int kMaxSplits = 128;
+inline constexpr int64_t kOneChunk = 2 * kMaxLength;
 inline constexpr int64_t kSectionBytes = 24 << 20;  // of L2, for the planes in use at once
 inline constexpr int64_t kSectionPlanes = 24;       // more would not even out the work further
 
 struct Device {
   Kernel half_kernel = Kernel::kSm80;  // what fp16 and bf16 take
-  int multiprocessors = 1;
+  int multiprocessors = 1;  // those that persistent kernels may fill
 };
 
 // Byte counts. The parts lie in this order.
 struct Workspace {
   int64_t counter = 0;       // the next item of a persistent grid
-  int64_t mask_summary = 0;  // a byte per tile of `hide`
+  int64_t mask_summary = 0;  // a byte per tile
   int64_t split_sums = 0;    // WeightSum<float> per split and row
   int64_t split_values = 0;  // fp32 per split, row and feature
 
   constexpr int64_t bytes() const { return counter + mask_summary + split_sums + split_values; }
+};
+
+// How an item's number leads to its sequence.
+enum class Numbering : uint8_t {
+  kBySequence,   // each has as many items
+  kByQueryTile,  // the tiles run through a ragged batch's queries; see first_tile()
+  kByKeyChunk,   // the splits run through its keys in the same way
 };
 
 struct Plan {
@@ -36,8 +44,10 @@ struct Plan {
   TileShape tile{};
   int packed_heads = 1;  // query heads of one key head that share a tile
   TileOrder::Sizes order;
+  Numbering numbering = Numbering::kBySequence;
+  int64_t chunk_keys = kOneChunk;  // of a split; whole tiles
   int64_t blocks = 0;
-  int64_t summary_size[kAxes] = {};  // in tiles; 1 where `hide` is broadcast
+  SummaryShape summary;
   Workspace workspace;
 
   constexpr int tile_queries() const { return tile.rows / packed_heads; }
@@ -63,9 +73,10 @@ constexpr Variant choose_variant(const Params& params, bool takes_mask = false) 
 
 // Taller tiles are faster, but pad short sequences and follow a diagonal or a mask less closely.
 constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant variant) {
-  const int first = head_shape_for(params.head_size, params.value_size);
+  const int first = shape_for(kHeadShapes, params.head_size, params.value_size);
   const int second = smaller(first + 1, kHeadShapeCount - 1);
-  if (kHeadShapes[second].head_size != kHeadShapes[first].head_size) return first;
+  if (kHeadShapes[second].head_size != kHeadShapes[first].head_size ||
+ kHeadShapes[second].value_size != kHeadShapes[first].value_size) return first;
   if (params.hide && params.hide.strides.along[kQuery] != 0) return second;
   const auto computed_scores = [&](int shape) {
     const TileShape tile = tile_shape(kernel, shape, variant);
@@ -89,24 +100,6 @@ constexpr int choose_packed_heads(const Params& params, int rows) {
   const bool pays =
       params.hide || params.bias ? 4 * packed_tiles <= 3 * tiles : packed_tiles <= tiles;
   return pays ? static_cast<int>(group) : 1;
-}
-
-// Splits the keys among blocks when there are too few query tiles to fill the GPU.
-constexpr int64_t choose_splits(int64_t items, int64_t key_tiles, int64_t resident_blocks) {
-  constexpr int64_t kItemCost = 2;  // both in key tiles
-  constexpr int64_t kCombineCost = 3;
-  int64_t best = 1;
-  int64_t best_cost = ceil_div(items, resident_blocks) * (key_tiles + kItemCost);
-  const int64_t most =
-      smaller<int64_t>(smaller(key_tiles, 4 * resident_blocks / items), kMaxSplits);
-  for (int64_t splits = 2; splits <= most; ++splits) {
-    const int64_t waves = ceil_div(items * splits, resident_blocks);
-    const int64_t cost = waves * (ceil_div(key_tiles, splits) + kItemCost) + kCombineCost;
-    if (10 * cost >= 9 * best_cost && (best == 1 || cost >= best_cost)) continue;
-    best = splits;
-    best_cost = cost;
-  }
-  return best;
 }
 
 constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) {
@@ -139,70 +132,124 @@ constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) 
   return order;
 }
 
-constexpr int64_t visible_key_tiles(const Params& params, const Plan& plan) {
-  const int64_t keys = params.size[kKey];
-  const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
-  return ceil_div(smaller(keys, band + plan.tile_queries()), plan.tile.keys);
-}
-
 constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
-constexpr void plan_mask_summary(const Params& params, Plan& plan) {
-  if (!params.hide || params.size[kKey] == 0) return;
-  const int64_t tiles[kAxes] = {params.size[kBatch], params.size[kHead], plan.order.tiles,
-                                ceil_div(params.size[kKey], plan.tile.keys)};
-  int64_t bytes = 1;
-  for (const Axis axis : {kBatch, kHead, kQuery, kKey}) {
-    const bool shared = axis != kKey && params.hide.strides.along[axis] == 0;
-    bytes *= plan.summary_size[axis] = shared ? 1 : tiles[axis];
-  }
-  plan.workspace.mask_summary = aligned(bytes);
+constexpr int64_t resident_blocks(const Device& device, Kernel kernel) {
+  return int64_t{device.multiprocessors} * (kernel == Kernel::kSm90 ? 1 : 2);
 }
 
-constexpr void plan_workspace(const Params& params, const Device& device, Plan& plan) {
+// Cuts the keys into chunks if a dense call has too few query tiles to fill the GPU.
+constexpr void split_dense_keys(const Params& params, int64_t blocks, Plan& plan) {
+  const int64_t keys = params.size[kKey];
+  const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
+  const int64_t tiles = ceil_div(smaller(keys, band + plan.tile_queries()), plan.tile.keys);
+  const int64_t steps = choose_split_steps(
+      {plan.order.items(), tiles, static_cast<double>(tiles), blocks}, kForwardSplitCosts);
+  if (steps == tiles) return;
+  plan.chunk_keys = steps * plan.tile.keys;
+  // A window may start anywhere in a chunk.
+  plan.order.splits = smaller(ceil_div(tiles, steps) + 1, ceil_div(keys, plan.chunk_keys));
+}
+
+// The same for a ragged batch, whose items then follow the chunks of each sequence's own keys.
+constexpr void split_ragged_keys(const Params& params, int64_t blocks, Plan& plan) {
+  constexpr int64_t kMostItems = 32;  // for each block; many may be empty
+  constexpr int64_t kMostBytes = 128 << 20;
+  const int64_t batches = params.size[kBatch];
+  const int64_t query_tiles = ceil_div(params.size[kQuery], plan.tile_queries());
+  const int64_t longest = ceil_div(params.size[kKey], plan.tile.keys);
+  const int64_t all_tiles = ceil_div(params.key_tokens(), plan.tile.keys);
+  const int64_t items = plan.order.heads * query_tiles * batches;
+  if (items == 0 || items > kMostItems * blocks) return;
+  const double mean = static_cast<double>(all_tiles) / static_cast<double>(batches);
+  const int64_t steps =
+      choose_split_steps({items, longest, mean, blocks}, kForwardSplitCosts,
+                         kForwardSplitCosts.most_items * blocks * longest /
+                             (plan.order.heads * query_tiles * all_tiles));
+  const int64_t chunks = params.key_tokens() / (steps * plan.tile.keys) + batches;
+  const int64_t chunk_bytes = params.size[kHead] * params.size[kQuery] * params.value_size * 4;
+  if (steps == longest || chunks > kMostBytes / chunk_bytes) return;
+  plan.numbering = Numbering::kByKeyChunk;
+  plan.chunk_keys = steps * plan.tile.keys;
+  plan.order.tiles = query_tiles;
+  plan.order.splits = chunks;
+}
+
+constexpr void plan_mask_summary(const Params& params, Plan& plan) {
+  plan.summary = choose_summary(params, plan.packed_heads, plan.order.tiles, plan.tile.keys);
+  plan.workspace.mask_summary = aligned(plan.summary.tiles());
+}
+
+constexpr void plan_workspace(const Params& params, Plan& plan) {
   Workspace& workspace = plan.workspace;
-  const bool uneven = params.window.bounded() || params.hide || params.ragged();
-  if (plan.kernel == Kernel::kSm90 && uneven && plan.order.items() > device.multiprocessors) {
-    workspace.counter = aligned(sizeof(uint32_t));
-  }
+  if (plan.order.items() > plan.blocks) workspace.counter = aligned(sizeof(uint32_t));
   plan_mask_summary(params, plan);
-  if (plan.order.splits > 1) {
-    const int64_t rows = plan.order.splits * params.out_rows();
+  if (plan.chunk_keys != kOneChunk) {
+    const int64_t rows =
+        plan.order.batches * plan.order.splits * params.size[kHead] * params.size[kQuery];
     workspace.split_sums = aligned(rows * sizeof(WeightSum<float>));
     workspace.split_values = aligned(rows * params.value_size * sizeof(float));
   }
 }
 
+constexpr bool has_short_sequences(const Params& params) {
+  return params.size[kKey] > 0 && larger(params.size[kQuery], params.size[kKey]) <= kShortTokens &&
+         shape_for(kShortShapes, params.head_size, params.value_size) < kShortShapeCount;
+}
+
+// What both passes of such a call share. Each sequence has its items, even in a ragged batch.
+constexpr void plan_short_tiles(const Params& params, bool packs_heads, Plan& plan) {
+  const int tokens = larger(1 << ceil_log2(larger(params.size[kQuery], params.size[kKey])), kWarpRows);
+  plan.kernel = Kernel::kShort;
+  plan.head_shape = shape_for(kShortShapes, params.head_size, params.value_size);
+  plan.tile = {tokens, tokens};
+  if (packs_heads) plan.packed_heads = choose_packed_heads(params, tokens);
+  plan.order = {.batches = params.size[kBatch],
+                .heads = params.size[kHead] / plan.packed_heads,
+                .tiles = larger<int64_t>(ceil_div(params.size[kQuery], plan.tile_queries()), 1)};
+}
+
+constexpr Plan make_short_plan(const Params& params) {
+  Plan plan;
+  plan_short_tiles(params, true, plan);
+  plan.blocks = ceil_div(plan.order.items(), kShortTokens / plan.tile.rows);
+  return plan;
+}
+
+constexpr void plan_order(const Params& params, Plan& plan) {
+  plan.order = choose_order(params, plan);
+  plan.numbering = params.ragged() ? Numbering::kByQueryTile : Numbering::kBySequence;
+}
+
 constexpr Plan make_generic_plan(const Params& params) {
   Plan plan;
   plan.tile = kGenericTile;
-  plan.order = choose_order(params, plan);
+  plan_order(params, plan);
   plan.blocks = plan.order.items();
   return plan;
 }
 
-// Without a workspace, keys are not split and every tile of a mask is read.
+// Without a workspace, keys are not split, blocks have fixed items, and every tile of a mask is read.
 constexpr Plan make_plan(const Params& params, const Device& device, bool has_workspace = true) {
   if (params.out_rows() == 0 || params.size[kBatch] == 0) return {};
   if (size_of(params.type) > 2) return make_generic_plan(params);
+  if (has_short_sequences(params)) return make_short_plan(params);
   Plan plan;
   const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
   plan.kernel = has_keys ? device.half_kernel : Kernel::kSm80;  // TMA takes no empty tensor
-  const HeadShape& sizes = kHeadShapes[head_shape_for(params.head_size, params.value_size)];
+  const HeadShape& sizes = kHeadShapes[shape_for(kHeadShapes, params.head_size, params.value_size)];
   plan.variant = choose_variant(params, plain_takes_mask(plan.kernel, sizes.value_size));
   plan.head_shape = choose_head_shape(params, plan.kernel, plan.variant);
   plan.tile = tile_shape(plan.kernel, plan.head_shape, plan.variant);
   plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
-  plan.order = choose_order(params, plan);
+  plan_order(params, plan);
 
-  const bool persistent = plan.kernel == Kernel::kSm90;
-  if (has_workspace && !params.tokens_are_a_bound) {
-    plan.order.splits = choose_splits(plan.order.items(), visible_key_tiles(params, plan),
-                                      device.multiprocessors * (persistent ? 1 : 2));
-  }
-  plan.blocks =
-      smaller<int64_t>(plan.order.items(), persistent ? device.multiprocessors : INT32_MAX);
-  if (has_workspace) plan_workspace(params, device, plan);
+  const int64_t blocks = resident_blocks(device, plan.kernel);
+  if (has_workspace && has_keys && !params.tokens_are_a_bound)
+    (params.ragged() ? split_ragged_keys : split_dense_keys)(params, blocks, plan);
+  plan.blocks = plan.order.items();
+  if (plan.kernel == Kernel::kSm90) plan.blocks = smaller(plan.blocks, blocks);
+  if (has_workspace) plan_workspace(params, plan);
   return plan;
 }
 

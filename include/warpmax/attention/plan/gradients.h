@@ -64,20 +64,30 @@ struct alignas(2 * sizeof(Acc)) ShortTerms {
 template <class Acc>
 inline constexpr int kTermBytes = 2 * sizeof(ShortTerms<Acc>) + sizeof(RowTerms<Acc>);
 
-// `dot` is the sum over the row of out times its gradient. Writes the sink's term.
+// What the forward pass and the caller give for a row. It is read before the row's sum is awaited.
 template <class Acc>
-WARPMAX_INLINE RowTerms<Acc> make_row_terms(const Params& params, const Gradients& grad,
-                                            RowIndex<int> token, Acc dot) {
-  RowTerms<Acc> terms;
-  if (const Acc lse = *params.lse.row<Acc>(token); !is_hidden(lse)) {
-    terms = {lse, params.lse_residual ? *params.lse_residual.row<Acc>(token) : 0,
-             grad.lse ? dot - *grad.lse.row<Acc>(token) : dot};
+class SavedRow {
+ public:
+  WARPMAX_INLINE SavedRow(const Params& params, const Gradients& grad, RowIndex<int> token)
+      : lse_(*params.lse.row<Acc>(token)),
+        residual_(params.lse_residual ? *params.lse_residual.row<Acc>(token) : 0),
+        grad_lse_(grad.lse ? *grad.lse.row<Acc>(token) : 0) {}
+
+  // `dot` is the sum over the row of out times its gradient. Writes the sink's term.
+  WARPMAX_INLINE RowTerms<Acc> terms(const Params& params, const Gradients& grad,
+                                     RowIndex<int> token, Acc dot) const {
+    const auto terms = is_hidden(lse_) ? RowTerms<Acc>{} : RowTerms<Acc>{lse_, residual_, dot - grad_lse_};
+    if (grad.sink) {
+      *grad.sink.row<Acc>(token) =
+          score_gradient(terms.probability(params.sink_of<Acc>(token.head)), Acc(0), terms.dot);
+    }
+    return terms;
   }
-  if (grad.sink) {
-    *grad.sink.row<Acc>(token) =
-        score_gradient(terms.probability(params.sink_of<Acc>(token.head)), Acc(0), terms.dot);
-  }
-  return terms;
-}
+
+ private:
+  Acc lse_;
+  Acc residual_;
+  Acc grad_lse_;
+};
 
 }  // namespace warpmax::attention

@@ -8,6 +8,7 @@ namespace warpmax::attention {
 // The bits of a tile's byte in the mask summary.
 inline constexpr uint8_t kShowsSome = 1;
 inline constexpr uint8_t kHidesSome = 2;
+inline constexpr uint8_t kIsFaint = 4;  // see mask/additive.cuh
 
 struct KernelArgs : Params {
   TileOrder order;
@@ -15,7 +16,8 @@ struct KernelArgs : Params {
   Divisor tile_queries;
   Divisor tile_keys;
   Divisor heads_per_key_head;
-  Divisor splits;
+  Divisor chunk_keys;
+  Numbering numbering = Numbering::kBySequence;
   int window_left = 0;  // both in 32 bits, which spares registers
   int window_right = 0;
 
@@ -25,16 +27,26 @@ struct KernelArgs : Params {
   Real score_unit_log2;
   float headroom = 0;  // how far a score may pass its row's maximum before that is updated
   bool hide_has_vectors = false;
+  bool bias_has_vectors = false;
 
   uint32_t* counter = nullptr;             // null: the schedule is static
   View mask_summary;                       // optional, [batch, head, query tile, key tile]
   WeightSum<float>* split_sums = nullptr;  // null: not split
   float* split_values = nullptr;
 
-  // The index into the two above.
+  // The index into the two above, of a row in its sequence. `split` counts the whole call's.
   WARPMAX_INLINE constexpr int64_t split_row(int64_t split, RowIndex<int> row) const {
-    const int64_t plane = (split * out_batches() + (ragged() ? 0 : row.batch)) * size[kHead];
-    return (plane + row.head) * out_tokens() + row.query;
+    return (split * size[kHead] + row.head) * size[kQuery] + row.query;
+  }
+};
+
+// Hands out a workspace part by part. One of no bytes is null.
+struct Carver {
+  char* rest;
+
+  template <class T>
+  T* take(int64_t bytes) {
+    return bytes == 0 ? nullptr : reinterpret_cast<T*>((rest += bytes) - bytes);
   }
 };
 
@@ -45,7 +57,8 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   args.tile_queries = Divisor(plan.tile_queries());
   args.tile_keys = Divisor(plan.tile.keys);
   args.heads_per_key_head = Divisor(params.size[kHead] / params.key_heads);
-  args.splits = Divisor(plan.order.splits);
+  args.chunk_keys = Divisor(plan.chunk_keys);
+  args.numbering = plan.numbering;
   args.window_left = static_cast<int>(smaller<int64_t>(params.window.left, INT32_MAX));
   args.window_right = static_cast<int>(smaller<int64_t>(params.window.right, INT32_MAX));
 
@@ -56,18 +69,17 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   args.score_unit_log2 = Real(unit * M_LOG2E);
   args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));
   args.hide_has_vectors = params.hide.has_vector_rows(1);
+  args.bias_has_vectors = params.bias.has_vector_rows(size_of(params.bias_type));
 
-  const auto take = [&](int64_t bytes) {
-    return bytes == 0 ? nullptr : (workspace += bytes) - bytes;
-  };
-  args.counter = reinterpret_cast<uint32_t*>(take(plan.workspace.counter));
-  args.mask_summary.data = take(plan.workspace.mask_summary);
-  args.split_sums = reinterpret_cast<WeightSum<float>*>(take(plan.workspace.split_sums));
-  args.split_values = reinterpret_cast<float*>(take(plan.workspace.split_values));
+  Carver parts{workspace};
+  args.counter = parts.take<uint32_t>(plan.workspace.counter);
+  args.mask_summary.data = parts.take<char>(plan.workspace.mask_summary);
+  args.split_sums = parts.take<WeightSum<float>>(plan.workspace.split_sums);
+  args.split_values = parts.take<float>(plan.workspace.split_values);
   int64_t stride = 1;
   for (const Axis axis : {kKey, kQuery, kHead, kBatch}) {
-    args.mask_summary.strides.along[axis] = plan.summary_size[axis] > 1 ? stride : 0;
-    stride *= plan.summary_size[axis];
+    args.mask_summary.strides.along[axis] = plan.summary.size[axis] > 1 ? stride : 0;
+    stride *= plan.summary.size[axis];
   }
   return args;
 }

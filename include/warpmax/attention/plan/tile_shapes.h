@@ -11,6 +11,7 @@ namespace warpmax::attention {
 enum class Kernel : uint8_t {
   kSm90,     // TMA and wgmma
   kSm80,     // mma.sync
+  kShort,    // mma.sync on whole sequences, several to a block
   kGeneric,  // fp32 and fp64, and `probs` of any type
 };
 
@@ -40,23 +41,30 @@ struct HeadShape {
 
 // clang-format off
 inline constexpr HeadShape kHeadShapes[] = {
+    { 16,  16, {{192, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 16,  16, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 32,  32, {{192, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 32,  32, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
     { 64,  64, {{192, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
     { 64,  64, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
     { 80,  80, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
     { 96,  96, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
     {128, 128, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
     {192, 128, {{128, 128}, {128, 128}}, {{ 64,  64}, {64, 64}}},
+    {192, 192, {{128,  64}, {128,  64}}, {{ 64,  64}, {64, 64}}},
     {256, 256, {{128,  64}, {128,  64}}, {{ 64,  64}, {64, 64}}},
 };
 // clang-format on
 inline constexpr int kHeadShapeCount = std::extent_v<decltype(kHeadShapes)>;
 
-#define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
-static_assert(kHeadShapeCount == 7);
+#define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) \
+  DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11)
+static_assert(kHeadShapeCount == 12);
 
 // The backward pass gives a block the tile's keys, and goes through the queries by its rows.
 struct BackwardShape {
-  int size;  // of heads and of values
+  int head_size;
+  int value_size;  // the mma.sync kernel pads it to the head size
   TileShape sm90;
   TileShape sm80;
   // How many planes' tiles are mixed at least, whatever L2 holds: to even out tiles of different
@@ -67,15 +75,31 @@ struct BackwardShape {
   int ordered_planes;
 };
 
+// clang-format off
 inline constexpr BackwardShape kBackwardShapes[] = {
-    {64, {64, 128}, {64, 64}, 8, 8, 16},
-    {128, {64, 128}, {64, 64}, 8, 4, 16},
-    {256, {64, 128}, {32, 32}, 2, 2, 8},
+    { 32,  32, {64, 128}, {64, 64}, 8, 8, 16},
+    { 64,  64, {64, 128}, {64, 64}, 8, 8, 16},
+    { 96,  96, {64, 128}, {64, 64}, 8, 4, 16},
+    {128, 128, {64, 128}, {64, 64}, 8, 4, 16},
+    {192, 128, {64, 128}, {32, 32}, 2, 2,  8},
+    {192, 192, {64, 128}, {32, 32}, 2, 2,  8},
+    {256, 256, {64, 128}, {32, 32}, 2, 2,  8},
 };
+// clang-format on
 inline constexpr int kBackwardShapeCount = std::extent_v<decltype(kBackwardShapes)>;
 
-#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2)
-static_assert(kBackwardShapeCount == 3);
+#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
+static_assert(kBackwardShapeCount == 7);
+
+// The kernels for short sequences, in both passes.
+struct ShortShape {
+  int head_size;
+  int value_size;
+};
+
+inline constexpr ShortShape kShortShapes[] = {{32, 32}, {64, 64}, {128, 128}};
+inline constexpr int kShortShapeCount = std::extent_v<decltype(kShortShapes)>;
+inline constexpr int kShortTokens = 64;  // a block's rows, and so the most in a sequence
 
 // How many of Hopper's blocks share a tile of keys: one has registers for 128 by 128 gradients.
 WARPMAX_INLINE constexpr int blocks_sharing_keys(int size) { return size > 128 ? 2 : 1; }
@@ -83,12 +107,14 @@ WARPMAX_INLINE constexpr int blocks_sharing_keys(int size) { return size > 128 ?
 inline constexpr TileShape kGenericTile{64, 64};
 inline constexpr int kGenericValueColumns = 64;  // of the output, per block
 
-constexpr int head_shape_for(int head_size, int value_size) {
-  int shape = 0;
-  while (kHeadShapes[shape].head_size < head_size || kHeadShapes[shape].value_size < value_size) {
-    ++shape;
+// The first of `shapes` that holds both sizes, or their count.
+template <class Shape, int kCount>
+constexpr int shape_for(const Shape (&shapes)[kCount], int head_size, int value_size) {
+  for (int shape = 0; shape < kCount; ++shape) {
+    if (shapes[shape].head_size >= head_size && shapes[shape].value_size >= value_size)
+      return shape;
   }
-  return shape;
+  return kCount;
 }
 
 constexpr TileShape tile_shape(Kernel kernel, int head_shape, Variant variant) {
@@ -124,7 +150,9 @@ constexpr TileShape backward_tile(Kernel kernel, int shape) {
 
 template <class T, Kernel kKernel, int kShape, Variant kVariant>
 using BackwardTraitsOf =
-    Traits<T, kBackwardShapes[kShape].size, kBackwardShapes[kShape].size,
+    Traits<T, kBackwardShapes[kShape].head_size,
+           kKernel == Kernel::kSm90 ? kBackwardShapes[kShape].value_size
+                                    : kBackwardShapes[kShape].head_size,
            backward_tile(kKernel, kShape).rows, backward_tile(kKernel, kShape).keys, kVariant>;
 
 }  // namespace warpmax::attention

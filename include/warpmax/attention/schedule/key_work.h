@@ -1,14 +1,19 @@
-// One item of the backward pass: a tile of one key head's keys, against the queries that see them.
+// One item of the backward pass: a tile of one key head's keys, against the queries that see them,
+// or against a split of those.
 #pragma once
 
 #include "warpmax/attention/plan/backward_args.h"
 
 namespace warpmax::attention {
 
+// The Work::split of an item that has all its tile's steps.
+inline constexpr int kNotSplit = -1;
+
 struct KeyWork {
-  Work work;  // the sequence and the key head
+  Work work;  // the sequence, the key head and the split
   int key;    // the first
   KeyRange<int> query_tiles;
+  int splits;  // this tile's own number, which take its steps in turn
 
   // The tiles of `rows` queries that the band shows some of `keys` keys from `first` on.
   WARPMAX_INLINE KeyRange<int> seeing(int first, int keys, int rows) const {
@@ -20,7 +25,8 @@ struct KeyWork {
 };
 
 // A sequence's key tiles come in rising order. Under a causal mask that is the longest first, and a
-// tile that waits for its predecessor only ever waits for an earlier item.
+// tile that waits for its predecessor only ever waits for an earlier item, as a tile's splits are
+// adjacent. False for the items that no tile has, or that their tile is too short for.
 WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWork& found) {
   TileIndex index = args.key_order[item];
   index.tile = args.plane_key_tiles - 1 - index.tile;
@@ -31,7 +37,12 @@ WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWo
   found.work.key_head = index.head;
   found.key = index.tile * keys;
   found.query_tiles = found.seeing(found.key, keys, args.tile_queries.value());
-  return true;
+  const int steps =
+      (found.query_tiles.end - found.query_tiles.begin) * args.heads_per_key_head.value();
+  found.splits =
+      smaller(args.split_steps.quotient(larger(steps - 1, 0)) + 1, args.key_order.splits());
+  found.work.split = found.splits > 1 ? static_cast<int>(index.split) : kNotSplit;
+  return static_cast<int>(index.split) < found.splits;
 }
 
 }  // namespace warpmax::attention

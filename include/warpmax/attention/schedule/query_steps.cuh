@@ -1,6 +1,6 @@
 // The query tiles that see a tile of keys: last tile first, and each for every head of the
 // group. So all of a sequence's key tiles keep pace with each other, which deterministic order
-// needs.
+// needs. A tile's splits take these steps in turn, and so keep pace too.
 #pragma once
 
 #include "warpmax/attention/schedule/key_tiles.cuh"
@@ -25,16 +25,17 @@ template <int kRows, int kKeys, bool kMayHaveMask>
 class QuerySteps {
  public:
   WARPMAX_DEVICE QuerySteps(const BackwardArgs& args, const KeyWork& item)
-      : position_(item.query_tiles.end * args.heads_per_key_head.value()) {
+      : position_(item.query_tiles.end * args.heads_per_key_head.value() - 1 -
+ larger(item.work.split, 0) + item.splits) {
     ahead_.cut = kMayHaveMask && args.hide;  // without a summary, in every step
   }
 
   WARPMAX_DEVICE bool advance(const BackwardArgs& args, const KeyWork& item) {
     const int last = item.query_tiles.begin * args.heads_per_key_head.value();
-    if (!kMayHaveMask || !args.mask_summary) return --position_ >= last;
+    if (!kMayHaveMask || !args.mask_summary) return (position_ -= item.splits) >= last;
     const uint32_t shown_later = ahead_.shown & ~1U;
     if (shown_later == 0) return read_summary(args, item, last);
-    go_to_first_shown(position_, shown_later, ahead_.cut);
+    go_to_first_shown(item, position_, shown_later, ahead_.cut);
     return true;
   }
 
@@ -69,38 +70,42 @@ class QuerySteps {
   static WARPMAX_DEVICE int find_predecessor(const BackwardArgs& args, const KeyWork& item,
                                              QueryPlace at) {
     int predecessor = args.ragged() && *args.offsets_fall != 0 ? 0 : item.key / kKeys;
-    for (; predecessor > 0; --predecessor) {
-      if (!item.seeing((predecessor - 1) * kKeys, kKeys, kRows).contains(at.tile)) return 0;
-      if ((state(args, item, at, predecessor - 1) & kShowsSome) != 0) break;
+    if (kMayHaveMask && args.mask_summary) {
+      predecessor = __ldg(args.shown_before + predecessor +
+                          args.mask_summary.strides.offset(summary_row(item, at)));
     }
-    return predecessor;
+    const bool sees = predecessor > 0 &&
+                      item.seeing((predecessor - 1) * kKeys, kKeys, kRows).contains(at.tile);
+    return sees ? predecessor : 0;
   }
 
-  static WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item, QueryPlace at,
-                                       int key_tile) {
-    if (!kMayHaveMask || !args.mask_summary) return kShowsSome;
-    return __ldg(args.mask_summary.row<uint8_t>(RowIndex<int>{item.work.batch, at.head, at.tile}) +
-                 key_tile);
+  static WARPMAX_DEVICE RowIndex<int> summary_row(const KeyWork& item, QueryPlace at) {
+    return {item.work.batch, at.head, at.tile};
+  }
+
+  static WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item,
+                                       int position) {
+    const RowIndex<int> row = summary_row(item, place_at(args, item, position));
+    return __ldg(args.mask_summary.row<uint8_t>(row) + item.key / kKeys);
   }
 
   // Goes to the next step that the mask shows some of, if there is one. A lane reads each step.
   WARPMAX_DEVICE bool read_summary(const BackwardArgs& args, const KeyWork& item, int last) {
-    for (; position_ > last; position_ -= kLanes) {
-      const int position = position_ - 1 - fresh_lane_index();
-      const uint32_t found =
-          position < last ? 0 : state(args, item, place_at(args, item, position), item.key / kKeys);
+    for (; position_ - item.splits >= last; position_ -= kLanes * item.splits) {
+      const int position = position_ - (1 + fresh_lane_index()) * item.splits;
+      const uint32_t found = position < last ? 0 : state(args, item, position);
       const uint32_t shown = __ballot_sync(kAllLanes, (found & kShowsSome) != 0);
       if (shown == 0) continue;
-      go_to_first_shown(position_ - 1, shown, __ballot_sync(kAllLanes, (found & kHidesSome) != 0));
+      go_to_first_shown(item, position_ - item.splits, shown, __ballot_sync(kAllLanes, (found & kHidesSome) != 0));
       return true;
     }
     return false;
   }
 
-  // Bit i of `shown` and `cut` is for the position `from` − i.
-  WARPMAX_DEVICE void go_to_first_shown(int from, uint32_t shown, uint32_t cut) {
+  // Bit i of `shown` and `cut` is for this item's ith step from `from` on.
+  WARPMAX_DEVICE void go_to_first_shown(const KeyWork& item, int from, uint32_t shown, uint32_t cut) {
     const int skipped = __ffs(shown) - 1;
-    position_ = from - skipped;
+    position_ = from - skipped * item.splits;
     ahead_ = {shown >> skipped, cut >> skipped};
   }
 

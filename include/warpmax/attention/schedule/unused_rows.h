@@ -22,11 +22,16 @@ struct RaggedSide {
     return {params.packed_keys, params.size[kBatch], params.size[kKey]};
   }
 
+  // The only sequence that a token can be in.
+  WARPMAX_INLINE int sequence_at(int token) const {
+    const auto start = [&](int batch) { return static_cast<uint32_t>(packing.start(batch)); };
+    return last_starting_by(token, batches, start);
+  }
+
   // Whether a token is in a sequence.
   WARPMAX_INLINE bool uses(int token) const {
     if (batches == 0) return false;
-    const auto start = [&](int batch) { return static_cast<uint32_t>(packing.start(batch)); };
-    const Sequence sequence = packing.sequence(last_starting_by(token, batches, start), longest);
+    const Sequence sequence = packing.sequence(sequence_at(token), longest);
     return token >= sequence.start && token - sequence.start < sequence.length;
   }
 };

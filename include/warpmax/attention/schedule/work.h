@@ -21,7 +21,7 @@ struct QueryTile {
 
 struct Work : QueryTile {
   int batch;
-  int split;
+  int split;  // which partial results it writes
   Sequence queries;
   Sequence keys;
   BandOf<int> band;
@@ -99,24 +99,52 @@ WARPMAX_INLINE void set_query_tile(const KernelArgs& args, int head, int tile, W
   work.seen_by_all = {work.visible(work.last_query).begin, work.visible(work.first_query).end};
 }
 
-WARPMAX_INLINE void set_split(const KernelArgs& args, int split, Work& work) {
-  const auto [begin, end] = work.seen_by_any();
-  const int first = args.tile_keys.quotient(begin);
-  const int count = begin < end ? args.tile_keys.quotient(end - 1) + 1 - first : 0;
-  work.split = split;
-  work.key_tiles = {first + static_cast<int>(args.splits.quotient(count * split)),
-                    first + static_cast<int>(args.splits.quotient(count * (split + 1)))};
+// The tiles that hold some keys.
+WARPMAX_INLINE KeyRange<int> tiles_of(const KernelArgs& args, KeyRange<int> keys) {
+  const int first = args.tile_keys.quotient(keys.begin);
+  const int end = keys.begin < keys.end ? args.tile_keys.quotient(keys.end - 1) + 1 : first;
+  return {first, end};
 }
 
-// False for the items of a ragged batch that no tile has.
-WARPMAX_INLINE bool find_work(const KernelArgs& args, uint32_t item, Work& work) {
-  TileIndex index = args.order[item];
-  if (args.ragged())
-    find_sequence(args.packed_queries, args.tile_queries, args.size[kBatch], index);
+// Of a ragged batch's sequence. An empty one has a chunk too, which writes its results.
+WARPMAX_INLINE uint32_t chunk_count(const KernelArgs& args, Sequence keys) {
+  return args.chunk_keys.quotient(larger(keys.length - 1, 0)) + 1;
+}
+
+// False if the sequence has no such tile.
+WARPMAX_INLINE bool start_tile(const KernelArgs& args, TileIndex index, Work& work) {
   start_sequence(args, index.batch, work);
   if (int64_t{index.tile} * args.tile_queries.value() >= work.queries.length) return false;
   set_query_tile(args, index.head * args.packed_heads.value(), index.tile, work);
-  set_split(args, index.split, work);
+  work.key_tiles = tiles_of(args, work.seen_by_any());
+  return true;
+}
+
+// An item of a plan that splits no keys. False for the items of a ragged batch that no tile has.
+WARPMAX_INLINE bool find_work(const KernelArgs& args, uint32_t item, Work& work) {
+  TileIndex index = args.order[item];
+  if (args.numbering == Numbering::kByQueryTile)
+    find_sequence(args.packed_queries, args.tile_queries, args.size[kBatch], index);
+  return start_tile(args, index, work);
+}
+
+// The same for any plan. A split has one chunk of the keys, and chunks lie at multiples of their
+// length. A dense call counts them from the first that the tile sees.
+WARPMAX_INLINE bool find_split_work(const KernelArgs& args, uint32_t item, Work& work) {
+  if (args.split_sums == nullptr) return find_work(args, item, work);
+  TileIndex index = args.order[item];
+  work.split = index.batch * args.order.splits() + index.split;
+  if (args.ragged()) {
+    TileIndex chunk{.tile = index.split};
+    find_sequence(args.packed_keys, args.chunk_keys, args.size[kBatch], chunk);
+    index = {chunk.batch, index.head, index.tile, chunk.tile};
+  }
+  if (!start_tile(args, index, work)) return false;
+  if (args.ragged() && index.split >= chunk_count(args, work.keys)) return false;
+  const auto [begin, end] = work.seen_by_any();
+  const int length = args.chunk_keys.value();
+  const int first = (index.split + (args.ragged() ? 0 : args.chunk_keys.quotient(begin))) * length;
+  work.key_tiles = tiles_of(args, {larger(begin, first), smaller(end, first + length)});
   return true;
 }
 

@@ -186,10 +186,9 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   }
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
-    const int key = item.key + first_token + p * kWarpRows;
-    const int keys = item.work.keys.length - key;
-    store_dkv<T>(args, true, item.work.key_token(key), keys, own_column, dk[p]);
-    store_dkv<T>(args, false, item.work.key_token(key), keys, own_column, dv[p]);
+    const DkvRows rows = DkvRows::of(args, item.work, item.key + first_token + p * kWarpRows);
+    store_dkv<T>(args, true, rows, own_column, dk[p]);
+    store_dkv<T>(args, false, rows, own_column, dv[p]);
   }
 }
 

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
   Work found;
-  if (!find_work(args, blockIdx.x, found)) return;
+  if (!find_split_work(args, blockIdx.x, found)) return;
   tiles.start(args, found);
   const Work& work = tiles.work;
   const auto first_row = [](uint32_t thread, int part) {

@@ -154,18 +154,46 @@ class DqOrder {
   int own_;
 };
 
-// dK or dV of 16 keys, from `token` and `column` on. `keys` of them exist.
+// Where an item's dK and dV go: to the results, or if it is a split to its partial sums.
+struct DkvRows {
+  RowIndex<int> first;
+  int count;  // may be more than a tile
+  bool is_partial;
+
+  static WARPMAX_DEVICE DkvRows of(const BackwardArgs& args, const Work& work, int key) {
+    DkvRows rows{work.key_token(key), work.keys.length - key, work.split != kNotSplit};
+    if (rows.is_partial) rows.first.batch = args.partial_batch(work.split, work.batch);
+    return rows;
+  }
+
+  WARPMAX_DEVICE DkvRows from(int key) const {
+    return {{first.batch, first.head, first.query + key}, count - key, is_partial};
+  }
+
+  WARPMAX_DEVICE char* row(const BackwardArgs& args, bool of_keys, int key) const {
+    const View& whole = of_keys ? args.grad.k : args.grad.v;
+    const View& partial = of_keys ? args.partial_dk : args.partial_dv;
+    return (is_partial ? partial : whole).row(from(key).first);
+  }
+};
+
+// dK or dV of 16 keys, from `column` on.
 template <class T, int kColumns>
-WARPMAX_DEVICE void store_dkv(const BackwardArgs& args, bool of_keys, RowIndex<int> token, int keys,
+WARPMAX_DEVICE void store_dkv(const BackwardArgs& args, bool of_keys, const DkvRows& rows,
                               int column, const Fragment<float, kColumns>& sums) {
-  const View& view = of_keys ? args.grad.k : args.grad.v;
-  const float factor = (of_keys ? args.dq_dk_scale : args.dropout.keep_scale).as<float>();
   const int columns = (of_keys ? args.head_size : args.value_size) - column;
-  store_fragment<T>(sums, {{factor, factor}}, columns, [&](int key) {
-    return key < keys
-               ? view.row<T>(RowIndex<int>{token.batch, token.head, token.query + key}) + column
-               : nullptr;
-  });
+  const auto target = [&]<class Element>(const View& view, int key) {
+    return key < rows.count ? view.row<Element>(rows.from(key).first) + column : nullptr;
+  };
+  if (rows.is_partial) {
+    const View& view = of_keys ? args.partial_dk : args.partial_dv;
+    return store_unrounded(sums, columns,
+                           [&](int key) { return target.template operator()<float>(view, key); });
+  }
+  const View& view = of_keys ? args.grad.k : args.grad.v;
+  const float factor = args.dkv_scale(of_keys);
+  store_fragment<T>(sums, {{factor, factor}}, columns,
+                    [&](int key) { return target.template operator()<T>(view, key); });
 }
 
 }  // namespace warpmax::attention

@@ -57,6 +57,8 @@ template <class Terms>
 struct LaneTerms {
   Terms row[2];
 
+  LaneTerms() = default;
+
   // `rows` are those of the lane's warp.
   WARPMAX_DEVICE LaneTerms(const Terms* rows, int lane)
       : row{rows[lane_row(lane, 0)], rows[lane_row(lane, 1)]} {}
@@ -70,6 +72,29 @@ struct LaneTerms {
     }
   }
 };
+
+// Adds dS of a warp's rows, from `key` on, to the bias's gradient.
+template <int kKeys>
+  WARPMAX_DEVICE void add_bias_gradient(const BackwardArgs& args, const Work& work, int first_row, int key, const Fragment<float, kKeys>& grads) {
+    const int lane = fresh_lane_index();
+    const int first = key + lane_column(lane);
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const TileRow row = work.row(args, first_row + lane_row(lane, r));
+      float* target = args.grad.bias.row<float>(row.index) + first;
+      const int columns = row.exists ? work.keys.length - first : 0;
+      if (columns >= kKeys - lane_column(lane) && reinterpret_cast<uintptr_t>(target) % 8 == 0) {
+        WARPMAX_UNROLL
+        for (int e = 2 * r; e < grads.kSize; e += 4)
+          ptx::add_to(target + column_of(e), grads[e], grads[e + 1]);
+        continue;
+      }
+      WARPMAX_UNROLL
+      for (int e = 0; e < grads.kSize; ++e) {
+        if (row_of(e) == r && column_of(e) < columns) ptx::add_to(target + column_of(e), grads[e]);
+      }
+    }
+  }
 
 struct Nothing {
   WARPMAX_DEVICE void operator()() const {}
@@ -166,11 +191,17 @@ class TileGradients {
   // On to the gradient of Q·Kᵀ, but for the scale.
   template <class Derivatives>
   WARPMAX_DEVICE void pass_through_options(Scores& grads, const Derivatives& derivatives) const {
-    if constexpr (kGeneral) {
-      if constexpr (sizeof(T) == 2) {
-        if (args_.adds_bias_gradient) add_bias_gradient(grads);
-      }
-      if (!args_.active().transform) return;
+    if constexpr (kGeneral && sizeof(T) == 2) {
+      if (args_.adds_bias_gradient) add_bias_gradient(args_, work_, first_row_, key_, grads);
+    }
+    pass_through_transform(grads, derivatives);
+  }
+
+  // The same, for a caller that sees to the bias's gradient itself.
+  template <class Derivatives>
+  WARPMAX_DEVICE void pass_through_transform(Scores& grads, const Derivatives& derivatives) const {
+    if constexpr (kGeneral || (kOptions & kTransform) != 0) {
+      if (kGeneral && !args_.active().transform) return;
       WARPMAX_UNROLL
       for (int e = 0; e < Scores::kSize; ++e) grads[e] = weighted(grads[e], derivatives[e]);
     }
@@ -184,27 +215,6 @@ class TileGradients {
     for (int e = 0; e < Scores::kSize; ++e) {
       scores[e] = terms.row[row_of(e)].log_probability(
           apply_scale<true>(scores[e], args_.score_unit.as<Acc>()));
-    }
-  }
-
-  WARPMAX_DEVICE void add_bias_gradient(const Scores& grads) const {
-    const int lane = fresh_lane_index();
-    const int first = key_ + lane_column(lane);
-    WARPMAX_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const TileRow row = work_.row(args_, first_row_ + lane_row(lane, r));
-      float* target = args_.grad.bias.row<float>(row.index) + first;
-      const int columns = row.exists ? work_.keys.length - first : 0;
-      if (columns >= kKeys - lane_column(lane) && reinterpret_cast<uintptr_t>(target) % 8 == 0) {
-        WARPMAX_UNROLL
-        for (int e = 2 * r; e < Scores::kSize; e += 4)
-          ptx::add_to(target + column_of(e), grads[e], grads[e + 1]);
-        continue;
-      }
-      WARPMAX_UNROLL
-      for (int e = 0; e < Scores::kSize; ++e) {
-        if (row_of(e) == r && column_of(e) < columns) ptx::add_to(target + column_of(e), grads[e]);
-      }
     }
   }
 

@@ -23,7 +23,7 @@ WARPMAX_DEVICE RowFactors<Acc> finish_rows(const KernelArgs& args, const Work& w
 
   if constexpr (sizeof(T) == 2) {
     if (args.split_sums != nullptr) {
-      if (writes) args.split_sums[args.split_row(work.split, work.token(row.index))] = total;
+      if (writes) args.split_sums[args.split_row(work.split, row.index)] = total;
       return {};
     }
   }
@@ -33,26 +33,35 @@ WARPMAX_DEVICE RowFactors<Acc> finish_rows(const KernelArgs& args, const Work& w
       {__shfl_sync(kAllLanes, result.factor, 0, 4), __shfl_sync(kAllLanes, result.factor, 1, 4)}};
 }
 
-template <int kColumns>
-WARPMAX_DEVICE void store_split(const KernelArgs& args, const Work& work, int first_row,
-                                const Fragment<float, kColumns>& values) {
+// Writes the first `columns` in fp32. target(row) is where one of the 16 rows goes, or null.
+template <int kColumns, class Target>
+WARPMAX_DEVICE void store_unrounded(const Fragment<float, kColumns>& values, int columns,
+                                    Target target) {
   const int lane = fresh_lane_index();
   WARPMAX_UNROLL
   for (int r = 0; r < 2; ++r) {
-    const TileRow row = work.row(args, first_row + lane_row(lane, r));
-    float* target = args.split_values + lane_column(lane) +
-                    args.split_row(work.split, work.token(row.index)) * args.value_size;
-    const int columns = row.exists ? args.value_size : 0;
+    float* row = target(lane_row(lane, r));
+    const int own_columns = row != nullptr ? columns : 0;
     WARPMAX_UNROLL
     for (int e = 2 * r; e < values.kSize; e += 4) {
-      if (column_of(e) >= columns) continue;
-      *reinterpret_cast<float2*>(target + column_of(e)) = {values[e], values[e + 1]};
+      if (column_of(e) >= own_columns) continue;
+      *reinterpret_cast<float2*>(row + lane_column(lane) + column_of(e)) = {values[e], values[e + 1]};
     }
   }
 }
 
-// Writes the first `columns` of values * final. target(row) is where one of the 16 rows goes, or
-// null. A quad trades its pairs, so that it stores 64 adjacent bytes: memory is slow to take fewer.
+template <int kColumns>
+WARPMAX_DEVICE void store_split(const KernelArgs& args, const Work& work, int first_row,
+                                const Fragment<float, kColumns>& values) {
+  store_unrounded(values, args.value_size, [&](int number) {
+    const TileRow row = work.row(args, first_row + number);
+    return row.exists ? args.split_values + args.split_row(work.split, row.index) * args.value_size
+                      : nullptr;
+  });
+}
+
+// The same for values * final, in a half type. A quad trades its pairs, so that it stores 64
+// adjacent bytes: memory is slow to take fewer.
 template <class T, int kColumns, class Target>
 WARPMAX_DEVICE void store_fragment(const Fragment<float, kColumns>& values,
                                    const RowFactors<float>& final, int columns, Target target) {
@@ -61,7 +70,7 @@ WARPMAX_DEVICE void store_fragment(const Fragment<float, kColumns>& values,
   WARPMAX_UNROLL
   for (int r = 0; r < 2; ++r) {
     T* row = target(lane_row(lane, r));
-    const int own_columns = row != nullptr ? columns - first_column : 0;
+    const int own_columns = row != nullptr ? (kColumns % 32 == 0 ? columns : smaller(columns, kColumns)) - first_column : 0;
     WARPMAX_UNROLL
     for (int column = 0; column < kColumns; column += 32) {
       uint32_t pairs[4] = {};

@@ -20,6 +20,9 @@ inline constexpr Options kDropout = 2;      // always
 inline constexpr Options kStagedBias = 4;   // always, and nothing else changes the scores
 inline constexpr Options kAnyOptions = 8;   // those that the call has
 inline constexpr Options kGivenDraws = 16;  // with any of those: dropout's bits come by keep()
+inline constexpr Options kTransform = 32;     // always, and nothing else changes the scores
+inline constexpr Options kPositionTerm = 64;  // the same
+inline constexpr Options kChangesScores = kStagedBias | kTransform | kPositionTerm;
 
 template <class Traits>
 inline constexpr Options kOptionsOf = Traits::kGeneral ? kAnyOptions : kNoOptions;
@@ -27,9 +30,14 @@ inline constexpr Options kOptionsOf = Traits::kGeneral ? kAnyOptions : kNoOption
 // The narrowest set that serves a call.
 WARPMAX_DEVICE Options options_of(const KernelArgs& args, bool bias_is_staged) {
   const ActiveOptions active = args.active();
+  const bool drops = args.dropout.seed != nullptr;
+  if (!drops && !active.bias) {
+    if (active.transform && !active.position_term) return kMask | kTransform;
+    if (active.position_term && !args.scales_first) return kMask | kPositionTerm;
+  }
   if (args.scales_first || active.position_term || (active.bias && !bias_is_staged))
     return kAnyOptions;
-  return kMask | (args.dropout.seed != nullptr ? kDropout : 0) | (active.bias ? kStagedBias : 0);
+  return kMask | (drops ? kDropout : 0) | (active.bias ? kStagedBias : 0);
 }
 
 // A lane's share of the bias of some keys.
@@ -94,8 +102,12 @@ class TileRules {
                             KeepDerivatives keep_derivatives = {}) const {
     if constexpr (kGeneral) {
       Acc unit = args_.scale.as<Acc>();
-      if (args_.scales_first) {
+      if (args_.active().transform) {
         scale_and_transform(scores, keep_derivatives);
+        unit = 1;
+      } else if (args_.scales_first) {
+        WARPMAX_UNROLL
+        for (int e = 0; e < Scores::kSize; ++e) scores[e] = apply_scale(scores[e], unit);
         unit = 1;
       }
       if (args_.active().bias) {
@@ -107,6 +119,10 @@ class TileRules {
       WARPMAX_UNROLL
       for (int run = 0; run < kKeys / kBiasKeys; ++run)
         add_run(scores, run, args_.scale.as<Acc>(), staged_bias.run(run));
+    } else if constexpr ((kOptions & kTransform) != 0) {
+      scale_and_transform(scores, keep_derivatives);
+    } else if constexpr ((kOptions & kPositionTerm) != 0) {
+      add_position_term(scores, args_.scale.as<Acc>());
     }
     if (tile_.is(KeyTile::kCutByBand | KeyTile::kCutByMask)) {
       WARPMAX_UNROLL
@@ -159,14 +175,28 @@ class TileRules {
 
   template <class KeepDerivatives>
   WARPMAX_DEVICE void scale_and_transform(Scores& scores, KeepDerivatives keep_derivatives) const {
-    WARPMAX_UNROLL
-    for (int e = 0; e < Scores::kSize; ++e)
-      scores[e] = apply_scale(scores[e], args_.scale.as<Acc>());
-    if (!args_.active().transform) return;
+    if constexpr ((kOptions & kTransform) != 0) {
+      Acc largest[2] = {};
+      WARPMAX_UNROLL
+      for (int e = 0; e < Scores::kSize; ++e)
+        largest[e % 2] = Math<Acc>::max(largest[e % 2], Math<Acc>::abs(scores[e]));
+      const Acc score = apply_scale(Math<Acc>::max(largest[0], largest[1]), args_.scale.as<Acc>());
+      if (__all_sync(kAllLanes, is_small_score(args_, score)))
+        return scale_and_transform_all<true>(scores, keep_derivatives);
+    }
+    scale_and_transform_all<false>(scores, keep_derivatives);
+  }
+
+  template <bool kSmall, class KeepDerivatives>
+  WARPMAX_DEVICE void scale_and_transform_all(Scores& scores,
+                                              KeepDerivatives keep_derivatives) const {
+    const auto transform = [&](Acc product) {
+      return transform_score<Acc, kSmall>(args_, apply_scale<kSmall>(product, args_.scale.as<Acc>()));
+    };
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; e += 2) {
-      const auto even = transform_score<Acc>(args_, scores[e]);
-      const auto odd = transform_score<Acc>(args_, scores[e + 1]);
+      const auto even = transform(scores[e]);
+      const auto odd = transform(scores[e + 1]);
       scores[e] = even.score;
       scores[e + 1] = odd.score;
       keep_derivatives(e, even.derivative, odd.derivative);
@@ -203,6 +233,18 @@ class TileRules {
   }
 
   template <class Bias>
+  struct Pair {
+    Bias even;
+    Bias odd;
+  };
+
+  template <class Bias>
+  static WARPMAX_DEVICE bool has_pairs(const Bias* (&rows)[2]) {
+    const auto address = [&](int r) { return reinterpret_cast<uintptr_t>(rows[r]); };
+    return (address(0) | address(1)) % sizeof(Pair<Bias>) == 0;
+  }
+
+  template <class Bias>
   WARPMAX_DEVICE void read_bias(int run, BiasRun<Acc, kBiasKeys>& bias) const {
     const Bias* rows[2] = {args_.bias.row<Bias>(row(0)), args_.bias.row<Bias>(row(1))};
     const int first = first_key() + run * kBiasKeys;
@@ -211,6 +253,14 @@ class TileRules {
     if (args_.bias.strides.along[kKey] == 0) {
       WARPMAX_UNROLL
       for (int e = 0; e < bias.values.kSize; ++e) bias.values[e] = __ldg(rows[row_of(e)]);
+    } else if (__all_sync(kAllLanes, remaining > kBiasKeys - 7 && has_pairs(rows))) {
+      WARPMAX_UNROLL
+      for (int e = 0; e < bias.values.kSize; e += 2) {
+        const auto pair = ptx::load_or_zero(
+            true, reinterpret_cast<const Pair<Bias>*>(rows[row_of(e)] + first + column_of(e)));
+        bias.values[e] = pair.even;
+        bias.values[e + 1] = pair.odd;
+      }
     } else {
       WARPMAX_UNROLL
       for (int e = 0; e < bias.values.kSize; ++e) {

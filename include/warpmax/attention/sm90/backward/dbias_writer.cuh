@@ -37,8 +37,7 @@ class DbiasWriter {
       char* target =
           args.grad.bias.row(RowIndex<int>{work.batch, work.head, work.first_query + row}) +
           key * sizeof(float);
-      const bool has_vectors = (keys == kLaneKeys || keys <= 0) &&
-                               (reinterpret_cast<uintptr_t>(target) | stride) % 16 == 0;
+      const bool has_vectors = (reinterpret_cast<uintptr_t>(target) | stride) % 16 == 0;
       shared.finished.arrive(step);
 
       shared.ds_written.await(step);
@@ -46,7 +45,7 @@ class DbiasWriter {
       int done = 0;
       if (__all_sync(kAllLanes, has_vectors)) {
         WARPMAX_NO_UNROLL
-        for (; keys > 0 && done + 8 <= rows; done += 8)
+        for (; keys == kLaneKeys && done + 8 <= rows; done += 8)
           add_eight_rows(tile, done, row, column, target, stride);
       }
       WARPMAX_NO_UNROLL

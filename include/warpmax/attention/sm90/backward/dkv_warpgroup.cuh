@@ -1,6 +1,6 @@
 // A warpgroup that keeps an item's dV, or its dK, or both, in registers.
 //
-// A product is fastest when it is wide, so with more keys than features it holds them transposed.
+// A product is fastest when it is wide, so with few features it holds them transposed.
 #pragma once
 
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
@@ -8,19 +8,20 @@
 
 namespace warpmax::attention::sm90::backward {
 
-template <class Traits>
+// kSize is that of the gradients that it has.
+template <class Traits, int kSize>
 class DkvWarpgroup {
   using T = typename Traits::T;
   using Shared = Pipeline<Traits>;
   static constexpr int kRows = Traits::kRows;
   static constexpr int kKeys = Shared::kKeys;
   static constexpr int kGradients = 2 / Shared::kDkvWarpgroups;
-  static constexpr bool kTransposed = Shared::kSize < kKeys;
+  static constexpr bool kTransposed = kSize <= ptx::kWarpgroupRows;
   // The sums are parts of 64 rows by kWidth, one under another or side by side.
-  static constexpr int kWidth = 128;
-  static constexpr int kParts = Shared::kSize * kKeys / (ptx::kWarpgroupRows * kWidth);
-  static constexpr int kPartRows = Shared::kSize > kWidth ? 0 : ptx::kWarpgroupRows;
-  static constexpr int kPartColumns = Shared::kSize > kWidth ? kWidth : 0;
+  static constexpr int kWidth = kTransposed ? kKeys : kSize == 256 ? 128 : kSize;
+  static constexpr int kParts = kTransposed ? 1 : kSize / kWidth * (kKeys / ptx::kWarpgroupRows);
+  static constexpr int kPartRows = kSize > kWidth ? 0 : ptx::kWarpgroupRows;
+  static constexpr int kPartColumns = kSize > kWidth ? kWidth : 0;
   using Sums = Fragment<float, kWidth>[kParts];
 
  public:
@@ -46,11 +47,10 @@ class DkvWarpgroup {
       }
       // The step's description is read before the producer may reuse it.
       const QueryStep& last = shared_.queries(step);
-      const RowIndex<int> first_token = last.work.key_token(last.tile.key);
-      const int keys = last.work.keys.length - last.tile.key;
+      const DkvRows rows = DkvRows::of(args_, last.work, last.tile.key);
       shared_.finished.arrive(step);
       WARPMAX_UNROLL
-      for (int g = 0; g < kGradients; ++g) store(is_of_keys(g), first_token, keys, sums[g]);
+      for (int g = 0; g < kGradients; ++g) store(is_of_keys(g), rows, sums[g]);
     }
   }
 
@@ -96,32 +96,29 @@ class DkvWarpgroup {
     ptx::commit_products();
   }
 
-  WARPMAX_DEVICE void store(bool of_keys, RowIndex<int> token, int keys, const Sums& sums) const {
+  WARPMAX_DEVICE void store(bool of_keys, const DkvRows& rows, const Sums& sums) const {
     if constexpr (kTransposed) {
-      store_transposed(of_keys, token, keys, sums[0]);
+      rows.is_partial ? store_transposed_partial(of_keys, rows, sums[0])
+                      : store_transposed(of_keys, rows, sums[0]);
     } else {
       WARPMAX_UNROLL
       for (int part = 0; part < kParts; ++part) {
         const int key = part * kPartRows + warp_ % 4 * kWarpRows;
-        store_dkv<T>(args_, of_keys, {token.batch, token.head, token.query + key}, keys - key,
-                     part * kPartColumns, sums[part]);
+        store_dkv<T>(args_, of_keys, rows.from(key), part * kPartColumns, sums[part]);
       }
     }
   }
 
   // A warp has 16 features, and turns 16 keys of them around at a time.
-  WARPMAX_DEVICE void store_transposed(bool of_keys, RowIndex<int> token, int keys,
+  WARPMAX_DEVICE void store_transposed(bool of_keys, const DkvRows& rows,
                                        const Fragment<float, kKeys>& sums) const {
-    static_assert(kParts == 1);
     const View& view = of_keys ? args_.grad.k : args_.grad.v;
-    const float factor =
-        (of_keys ? args_.dq_dk_scale : args_.dropout.keep_scale).template as<float>();
+    const float factor = args_.dkv_scale(of_keys);
     const int lane = fresh_lane_index();
     const int column = warp_ % 4 * kWarpRows + lane % 4 / 2 * 8;
     const bool has_column = column < (of_keys ? args_.head_size : args_.value_size);
-    token.query += lane_row(lane, lane % 2);
-    keys -= lane_row(lane, lane % 2);
-    char* target = view.row(token) + column * sizeof(T);
+    const DkvRows own = rows.from(lane_row(lane, lane % 2));
+    char* target = view.row(own.first) + column * sizeof(T);
     WARPMAX_UNROLL
     for (int key = 0; key < kKeys; key += 16, target += 16 * view.strides.along[kQuery]) {
       uint32_t pairs[4];
@@ -131,7 +128,22 @@ class DkvWarpgroup {
         pairs[p % 2 * 2 + p / 2] = ptx::transposed(ptx::pack_scaled<T>(pair[0], pair[1], factor));
       }
       quad_transpose(pairs);
-      ptx::store_if(key < keys && has_column, target, pairs);
+      ptx::store_if(key < own.count && has_column, target, pairs);
+    }
+  }
+
+  WARPMAX_DEVICE void store_transposed_partial(bool of_keys, const DkvRows& rows,
+                                               const Fragment<float, kKeys>& sums) const {
+    const View& view = of_keys ? args_.partial_dk : args_.partial_dv;
+    const int lane = fresh_lane_index();
+    const int column = warp_ % 4 * kWarpRows + lane_row(lane, 0);
+    const int columns = (of_keys ? args_.head_size : args_.value_size) - column;
+    const DkvRows own = rows.from(lane_column(lane));
+    float* target = view.row<float>(own.first) + column;
+    WARPMAX_UNROLL
+    for (int e = 0; e < sums.kSize; ++e) {
+      if (column_of(e) < own.count && lane_row(0, row_of(e)) < columns)
+        target[column_of(e) * Shared::kSize + lane_row(0, row_of(e))] = sums[e];
     }
   }
 

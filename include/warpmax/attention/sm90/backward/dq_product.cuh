@@ -35,9 +35,8 @@ class DqProduct {
   template <bool kAnnounced>
   WARPMAX_DEVICE void start(uint32_t step, typename Shared::Keys& keys, bool wanted, Dq& dq) const {
     using ptx::Sum;
-    const uint32_t own_columns = Shared::part() * Shared::kPartnerPanels * Shared::kKeyPanelBytes;
     const ptx::SharedMatrix ds(ptx::shared_address(&shared_.results(step).ds), Shared::kRows);
-    const ptx::SharedMatrix own_keys(ptx::shared_address(keys.k) + own_columns, kKeys);
+    const ptx::SharedMatrix own_keys(ptx::shared_address(keys.own()), kKeys);
     const ptx::SharedMatrix partner_keys(ptx::shared_address(keys.partners()), kKeys);
     Pairs partner_ds = {};
     if (Shared::kHasPartner && wanted) read_partner(step, partner_ds);

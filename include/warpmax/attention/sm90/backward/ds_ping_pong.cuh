@@ -32,7 +32,7 @@ class PingPongDs {
     // dP = dO·Vᵀ starts as soon as the options leave registers for it.
     constexpr DpStart kDpStart = kOptions == kNoOptions          ? kAtOnce
                                  : kOptions == kAnyOptions       ? kAfterP
-                                 : (kOptions & kStagedBias) != 0 ? kAfterS
+                                 : (kOptions & kChangesScores) != 0 ? kAfterS
                                                                  : kAfterRules;
     constexpr int kBiasKeys = kOptions == kAnyOptions ? 16 : Shared::kKeys;
     constexpr bool kBothRun = kDpStart <= kAfterRules;

@@ -43,10 +43,13 @@ class PipelinedDs {
     constexpr bool kHasBias = (kOptions & kStagedBias) != 0;
     constexpr int kBiasKeys = kGeneral ? 16 : Shared::kKeys / 2;
     constexpr int kStages = Shared::stages(kHasBias || kGeneral);
-    constexpr DqLeaves kDqLeaves = dq_leaves(kStages, Shared::kKeys, kHasBias || kGeneral);
+    constexpr bool kChanges = (kOptions & kChangesScores) != 0;
+    constexpr bool kKeepsDerivatives = (kOptions & (kAnyOptions | kTransform)) != 0;
+    constexpr DqLeaves kDqLeaves = dq_leaves(kStages, Shared::kKeys, kChanges || kGeneral);
     constexpr bool kDefers = kDqLeaves != kInOwnStep;
-    // With a stage to spare, the next step is loaded early, and this one's dK may start late.
-    constexpr bool kHasSlack = kStages > 2;
+    // With a stage to spare, the next step is loaded early, and this one's dK may start late. Not
+    // so where the next step's derivatives wait for it to end.
+    constexpr bool kHasSlack = kStages > 2 && !kKeepsDerivatives;
     const Tiles tiles(shared_, step_, flags, warp_ * kWarpRows);
     const bool follows = (flags & kStartsItem) == 0;
     typename Tiles::Scores p;   // S, and then P
@@ -73,14 +76,14 @@ class PipelinedDs {
     finish_last_dq(kAfterS);
 
     // P = exp(options(S) − lse)
-    if constexpr (kGeneral) await_results_free();  // for the derivatives
+    if constexpr (kKeepsDerivatives) await_results_free();
     rules.find_scores(p, tiles.derivatives(), tiles.template bias<kOptions, kBiasKeys>(bias_rows_));
-    if constexpr (kHasBias) tiles.start_dp(ds);
+    if constexpr (kChanges) tiles.start_dp(ds);
     rules.find_probabilities(p, tiles.terms());
     finish_last_dq(kAfterP);
 
     // P goes through dropout to the warpgroup of dV.
-    if constexpr (!kGeneral) await_results_free();
+    if constexpr (!kKeepsDerivatives) await_results_free();
     if (rules.drops()) rules.keep(tiles.await_draws());
     tiles.write_p(rules, p);
     shared_.p_written.arrive(step_);

@@ -23,6 +23,8 @@ WARPMAX_DEVICE void run_ds_warpgroup(DsWarpgroup warpgroup, Options options, boo
       case kMask | kStagedBias: return warpgroup.template run<kMask | kStagedBias>();
       case kMask | kDropout | kStagedBias:
         return warpgroup.template run<kMask | kDropout | kStagedBias>();
+      case kMask | kTransform: return warpgroup.template run<kMask | kTransform>();
+      case kMask | kPositionTerm: return warpgroup.template run<kMask | kPositionTerm>();
       default: break;
     }
   }
@@ -69,7 +71,11 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
                              args.kept_scale.as<float>() == 0);
   } else {
     ptx::take_registers<Shared::kWarpgroupRegisters>();
-    DkvWarpgroup<Traits>(args, shared, warp - kFirstDkvWarp).run();
+    if (Traits::kValueSize != Traits::kHeadSize && warp < kFirstDkvWarp + 4) {
+      DkvWarpgroup<Traits, Traits::kValueSize>(args, shared, warp - kFirstDkvWarp).run();
+    } else {
+      DkvWarpgroup<Traits, Traits::kHeadSize>(args, shared, warp - kFirstDkvWarp).run();
+    }
   }
 }
 

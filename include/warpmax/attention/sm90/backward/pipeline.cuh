@@ -9,7 +9,7 @@
 //
 // Where the last is not needed, its warp converts finished tiles of dQ, and follows no steps.
 //
-// At head size 256, two partner blocks take the same steps, each with half of the keys. They read
+// Above head size 128, two partner blocks take the same steps, each with half of the keys. They read
 // each other's dS, and each works out half the columns of dQ. That halves the additions to its
 // accumulator, whose rate in L2 would be the limit.
 #pragma once
@@ -124,27 +124,33 @@ struct Pipeline {
   // With no room to stage dQ in, the dS warpgroup adds it itself.
   static constexpr int kDqWriters = kHasPartner ? 0 : 2;
 
-  static constexpr int kPanels = kSize / kPanelColumns;
-  static constexpr int kPartnerPanels = kHasPartner ? kDqColumns / kPanelColumns : 0;
-  static constexpr int kQueryBytes = kPanels * kRows * kRowBytes;
+  static constexpr int kPanels = ceil_div(kSize, kPanelColumns);
+  static constexpr int kValuePanels = ceil_div(Traits::kValueSize, kPanelColumns);
+  static constexpr int kPartnerPanels = kHasPartner ? ceil_div(kDqColumns, kPanelColumns) : 0;
+  // A product cannot start within a panel, so such columns of the block's own keys come twice.
+  static constexpr bool kRepeatsKeys = kHasPartner && kDqColumns % kPanelColumns != 0;
   static constexpr int kKeyPanelBytes = kKeys * kRowBytes;
   static constexpr int kBiasPanels = Traits::kGeneral ? kKeys / kPanelColumns : 0;
   static constexpr int kDqBytes = kDqWriters > 0 ? kRows* kSize * sizeof(float) : 0;
   using Scores = mma::SharedTile<typename Traits::T, kRows, kKeys>;
 
   struct Stage {
-    char q[kQueryBytes];
-    char grad_out[kQueryBytes];
+    char q[kPanels * kRows * kRowBytes];
+    char grad_out[kValuePanels * kRows * kRowBytes];
 
     WARPMAX_DEVICE char* bias() { return reinterpret_cast<char*>(this + 1); }
   };
 
   struct Keys {
-    char v[kPanels * kKeyPanelBytes];
-    char k[(kPanels + kPartnerPanels) * kKeyPanelBytes];
+    char v[kValuePanels * kKeyPanelBytes];
+    char k[(kPanels + (kRepeatsKeys ? 2 : 1) * kPartnerPanels) * kKeyPanelBytes];
 
-    // This block's columns of its partner's keys.
+    // The columns of which this block works out dQ: of its partner's keys, and of its own.
     WARPMAX_DEVICE char* partners() { return k + kPanels * kKeyPanelBytes; }
+    WARPMAX_DEVICE char* own() {
+      return (kRepeatsKeys ? partners() : k) +
+             (kRepeatsKeys ? 1 : part()) * kPartnerPanels * kKeyPanelBytes;
+    }
   };
 
   // A dS warpgroup's.
@@ -167,8 +173,9 @@ struct Pipeline {
     return sizeof(Stage) + (has_bias ? kBiasPanels * kRows * kRowBytes : 0);
   }
 
+  // DqProduct::hand_over() says why a block without dQ writers has no more than two.
   static WARPMAX_INLINE constexpr int stages(bool has_bias) {
-    return smaller(kPoolBytes / stage_bytes(has_bias), kSlots);
+    return smaller(kPoolBytes / stage_bytes(has_bias), kDqWriters > 0 ? kSlots : kSlots - 2);
   }
 
   static WARPMAX_INLINE constexpr bool has_second_key_slot(bool has_bias) {

@@ -23,8 +23,8 @@ class Producer {
       if (queries.advance(args_, item())) {
         load_item(queries);
       } else {
-        clear_gradient(args_.grad.k, args_.head_size);
-        clear_gradient(args_.grad.v, args_.value_size);
+        clear_gradient(true);
+        clear_gradient(false);
       }
     }
     if (ptx::elected()) shared_.last_item_loaded.arrive();
@@ -78,18 +78,17 @@ class Producer {
     shared_.partner.claimed.await_partner(claims_++);
   }
 
-  // dK or dV of keys that no query sees.
-  WARPMAX_DEVICE void clear_gradient(const View& view, int features) const {
+  // dK or dV of an item that has no steps.
+  WARPMAX_DEVICE void clear_gradient(bool of_keys) const {
     const int lane = fresh_lane_index();
-    const int end = smaller(first_key() + kKeys, item().work.keys.length);
+    const DkvRows rows = DkvRows::of(args_, item().work, first_key());
+    const int bytes = (of_keys ? args_.head_size : args_.value_size) *
+                      (rows.is_partial ? sizeof(float) : sizeof(typename Traits::T));
     WARPMAX_NO_UNROLL
-    for (int key = first_key() + lane / 8; key < end; key += 4) {
-      char* row = view.row(item().work.key_token(key));
-      WARPMAX_UNROLL
-      for (int panel = 0; panel < Shared::kPanels; ++panel) {
-        const int column = panel * kPanelColumns + lane % 8 * 8;
-        ptx::store_if(column < features, row + column * sizeof(typename Traits::T), {});
-      }
+    for (int key = lane / 8; key < smaller(rows.count, kKeys); key += 4) {
+      char* row = rows.row(args_, of_keys, key);
+      WARPMAX_NO_UNROLL
+      for (int byte = lane % 8 * 16; byte < bytes; byte += 8 * 16) ptx::store_if(true, row + byte, {});
     }
   }
 
@@ -135,7 +134,7 @@ class Producer {
     const Work& work = step.work;
     const auto at = TokenAddress::of(args_, work.batch, work.head, work.queries, work.first_query);
     load_panels<Shared::kPanels, kRows>(args_, loaded, stage.q, maps_.q, at);
-    load_panels<Shared::kPanels, kRows>(args_, loaded, stage.grad_out, maps_.grad_out, at);
+    load_panels<Shared::kValuePanels, kRows>(args_, loaded, stage.grad_out, maps_.grad_out, at);
     load_terms(step.rows, loaded);
     if (!has_bias()) return;
     load_panels<Shared::kBiasPanels, kRows>(args_, loaded, stage.bias(), maps_.bias,
@@ -159,7 +158,7 @@ class Producer {
   WARPMAX_DEVICE void prefetch_keys() const {
     if (!ptx::elected()) return;
     prefetch_panels<Shared::kPanels>(args_, maps_.k, key_address());
-    prefetch_panels<Shared::kPanels>(args_, maps_.v, key_address());
+    prefetch_panels<Shared::kValuePanels>(args_, maps_.v, key_address());
   }
 
   WARPMAX_DEVICE void load_keys() {
@@ -175,10 +174,14 @@ class Producer {
     ptx::SharedBarrier& loaded = shared_.keys_loaded.of(flags_ / kOneItem);
     loaded.arrive_expecting(sizeof(keys));
     load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.k, maps_.k, key_address());
-    load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.v, maps_.v, key_address());
+    load_panels<Shared::kValuePanels, kKeys>(args_, loaded, keys.v, maps_.v, key_address());
     if constexpr (Shared::kHasPartner) {
       load_panels<Shared::kPartnerPanels, kKeys>(args_, loaded, keys.partners(), maps_.k,
                                                  key_address(partner_block()),
+                                                 Shared::part() * Shared::kDqColumns);
+    }
+    if constexpr (Shared::kRepeatsKeys) {
+      load_panels<Shared::kPartnerPanels, kKeys>(args_, loaded, keys.own(), maps_.k, key_address(),
                                                  Shared::part() * Shared::kDqColumns);
     }
   }

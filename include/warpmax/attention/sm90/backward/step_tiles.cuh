@@ -25,11 +25,13 @@ class StepTiles {
   WARPMAX_DEVICE int lane() const { return lane_; }
 
   // S = Q·Kᵀ
-  WARPMAX_DEVICE void start_s(Scores& s) const { dot(stage().q, shared_.keys(flags_).k, s); }
+  WARPMAX_DEVICE void start_s(Scores& s) const {
+    dot<Traits::kHeadSize>(stage().q, shared_.keys(flags_).k, s);
+  }
 
   // dP = dO·Vᵀ
   WARPMAX_DEVICE void start_dp(Scores& dp) const {
-    dot(stage().grad_out, shared_.keys(flags_).v, dp);
+    dot<Traits::kValueSize>(stage().grad_out, shared_.keys(flags_).v, dp);
   }
 
   template <Options kOptions, int kBiasKeys>
@@ -80,10 +82,11 @@ class StepTiles {
   WARPMAX_DEVICE typename Shared::Stage& stage() const { return shared_.stage(flags_); }
 
   // result = rows * keys, transposed
+  template <int kSize>
   static WARPMAX_DEVICE void dot(const char* rows, const char* keys, Scores& result) {
     const ptx::SharedMatrix a(ptx::shared_address(rows), Traits::kRows);
     const ptx::SharedMatrix b(ptx::shared_address(keys), kKeys);
-    start_dot<T, Shared::kSize>(a, b, result);
+    start_dot<T, kSize>(a, b, result);
   }
 
   Shared& shared_;

@@ -25,7 +25,8 @@ class Consumer {
 
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
-    return options == kStagedBias || kHasSpareRegisters ? 64 : 32;
+    if (options != kAnyOptions || Traits::kHeadSize < 128) return 64;
+    return kHasSpareRegisters ? 32 : 16;
   }
 
  public:
@@ -48,11 +49,13 @@ class Consumer {
   }
 
  private:
-  // Few features leave the options most of the time, so there dropout has a step of its own.
+  // Few features leave the options most of the time, so there dropout and a bias have steps of
+  // their own.
   WARPMAX_DEVICE void take_any_step(KeyTile tile) {
     if constexpr (Traits::kGeneral && Traits::kHeadSize <= 64) {
-      if (options_of(args_, bias_rows_ != 0) == (kMask | kDropout))
-        return take_step<kMask | kDropout>(tile);
+      const Options options = options_of(args_, bias_rows_ != 0);
+      if (options == (kMask | kDropout)) return take_step<kMask | kDropout>(tile);
+      if (options == (kMask | kStagedBias)) return take_step<kMask | kStagedBias>(tile);
     }
     take_step<kOptions>(tile);
   }
@@ -63,11 +66,10 @@ class Consumer {
       take_ordinary_steps<kNoOptions>();
     } else if constexpr (kHasSpareRegisters) {
       const Options options = options_of(args_, bias_rows_ != 0) & ~kMask;
-      if (options == kDropout) {
-        take_ordinary_steps<kDropout>();
-      } else if (Shared::kStagesBias && options == kStagedBias) {
-        take_ordinary_steps<kStagedBias>();
-      }
+      if (options == kTransform) return take_ordinary_steps<kTransform>();
+      if (options == kPositionTerm) return take_ordinary_steps<kPositionTerm>();
+      if (options == kDropout) return take_ordinary_steps<kDropout>();
+      if (Shared::kStagesBias && options == kStagedBias) take_ordinary_steps<kStagedBias>();
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include "warpmax/attention/sm90/forward/pipeline.cuh"
 #include "warpmax/attention/sm90/tensor_maps.h"
+#include "warpmax/ptx/atomic.cuh"
 
 namespace warpmax::attention::sm90 {
 
@@ -15,9 +16,11 @@ class Producer {
       : args_(args), maps_(maps), shared_(shared) {}
 
   WARPMAX_DEVICE void run() {
-    for (uint32_t item = blockIdx.x; item < args_.order.items(); item = item_after(item)) {
+    next_item_ = blockIdx.x;
+    if (args_.counter != nullptr) claim_next_item();
+    for (uint32_t item; (item = uniform(next_item_)) < args_.order.items();) {
       Work work;
-      if (find_work(args_, item, work)) load_item(work);
+      find_split_work(args_, item, work) ? load_item(work) : claim_next_item();
     }
     await_free(shared_.keys_free, step_ - Shared::kStages);
     if (ptx::elected()) {
@@ -29,9 +32,12 @@ class Producer {
 
  private:
   // Without a counter the blocks take items back and forth, which evens out falling lengths.
-  WARPMAX_DEVICE uint32_t item_after(uint32_t item) const {
-    if (args_.counter == nullptr) return item + 2 * (gridDim.x - item % gridDim.x) - 1;
-    return gridDim.x + uniform(lane_index() == 0 ? atomicAdd(args_.counter, 1) : 0);
+  WARPMAX_DEVICE void claim_next_item() {
+    if (args_.counter == nullptr) {
+      next_item_ += 2 * (gridDim.x - next_item_ % gridDim.x) - 1;
+    } else if (fresh_lane_index() == 0) {
+      next_item_ = ptx::take_number(args_.counter);
+    }
   }
 
   WARPMAX_DEVICE void load_item(const Work& found) {
@@ -46,6 +52,7 @@ class Producer {
     const auto look_ahead = [&](const Work& work) {
       const bool exists = tiles.next(args_, work, next);
       if (exists && next.flags == 0) tile.flags |= kOrdinaryFollows;
+      if (!exists) claim_next_item();  // the answer comes while the last step is loaded
       return exists;
     };
     bool has_next = look_ahead(found);
@@ -143,6 +150,7 @@ class Producer {
   const KernelArgs& args_;
   const TensorMaps& maps_;
   Shared& shared_;
+  uint32_t next_item_ = 0;  // in lane 0
   uint32_t step_ = 0;
   uint32_t item_ = 0;  // how many have had their first step
   TokenAddress pending_values_{};

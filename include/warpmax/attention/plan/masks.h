@@ -1,0 +1,42 @@
+// Which of a call's masks are summarised tile by tile before its main kernel runs.
+#pragma once
+
+#include "warpmax/attention/plan/params.h"
+
+namespace warpmax::attention {
+
+struct SummaryShape {
+  int64_t size[kAxes] = {};  // in tiles; 1 where the masks are broadcast, and 0 without a summary
+  bool has_bias = false;     // beside `hide`
+
+  WARPMAX_INLINE constexpr int64_t rows() const { return size[kBatch] * size[kHead] * size[kQuery]; }
+  WARPMAX_INLINE constexpr int64_t tiles() const { return rows() * size[kKey]; }
+};
+
+// A bias may be an additive mask. Finding out takes two launches, which small calls would feel.
+constexpr bool may_hide_tiles_by_bias(const Params& params, int packed_heads) {
+  constexpr int64_t kFewestKeys = 512;
+  constexpr int64_t kFewestScores = int64_t{1} << 26;
+  const int64_t* bias = params.bias.strides.along;
+  if (!params.bias || bias[kKey] == 0 || (packed_heads > 1 && bias[kHead] != 0)) return false;
+  // A finer summary would read `hide` many times over.
+  for (const Axis axis : {kBatch, kHead, kQuery}) {
+    if (params.hide && params.hide.strides.along[axis] == 0 && bias[axis] != 0) return false;
+  }
+  return params.size[kKey] >= kFewestKeys && params.out_rows() >= kFewestScores / params.size[kKey];
+}
+
+constexpr SummaryShape choose_summary(const Params& params, int packed_heads, int64_t query_tiles,
+                                      int tile_keys) {
+  const bool has_bias = may_hide_tiles_by_bias(params, packed_heads);
+  if (!(params.hide || has_bias) || params.size[kKey] == 0) return {};
+  SummaryShape shape{{params.size[kBatch], params.size[kHead], query_tiles,
+                      ceil_div(params.size[kKey], tile_keys)},
+                     has_bias};
+  for (const Axis axis : {kBatch, kHead, kQuery}) {
+    if ((params.hide ? params.hide : params.bias).strides.along[axis] == 0) shape.size[axis] = 1;
+  }
+  return shape;
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,64 @@
+// Into how many splits the long items of a call are cut, so that its work fills the GPU. Costs are
+// in steps of the kernel concerned.
+#pragma once
+
+#include "warpmax/core/integers.h"
+
+namespace warpmax::attention {
+
+inline constexpr int kMaxSplits = 128;
+
+// A call's items before they are split.
+struct Workload {
+  int64_t items;
+  int64_t longest;  // steps of an item
+  double mean;
+  int64_t resident_blocks;
+};
+
+struct SplitCosts {
+  double item;     // to start and to end one
+  double partial;  // more for one that is a split, to write its sums and to read them again
+  double combine;  // to launch the kernel that does so
+  int most_items;  // for each resident block, which bounds the workspace
+};
+
+inline constexpr SplitCosts kForwardSplitCosts{2, 0, 1.5, 4};
+inline constexpr SplitCosts kBackwardSplitCosts{1.5, 3.5, 2, 8};
+
+constexpr double estimate_steps(const Workload& load, const SplitCosts& costs, int64_t splits) {
+  const auto steps = static_cast<double>(ceil_div(load.longest, splits));
+  const double ends = costs.item + (splits > 1 ? costs.partial : 0);
+  const double combine = splits > 1 ? costs.combine : 0;
+  const bool even = load.mean >= 0.9 * static_cast<double>(load.longest);
+  if (even) {
+    const auto waves = static_cast<double>(ceil_div(load.items * splits, load.resident_blocks));
+    return waves * (steps + ends) + combine;
+  }
+  // Shorter items have fewer splits. The last blocks end about a third of an item apart.
+  const double own_splits = splits > 1 ? load.mean / steps + 0.5 : 1;
+  const double per_block =
+      static_cast<double>(load.items) / static_cast<double>(load.resident_blocks);
+  return larger(steps + ends, per_block * (load.mean + own_splits * ends) + steps / 3) + combine;
+}
+
+// The most steps that a split is to have: `load.longest` if splitting would gain little.
+constexpr int64_t choose_split_steps(const Workload& load, const SplitCosts& costs,
+                                     int64_t most_splits) {
+  int64_t best = 1;
+  double best_cost = 0.9 * estimate_steps(load, costs, 1);
+  for (int64_t splits = 2; splits <= smaller<int64_t>(smaller(most_splits, load.longest), kMaxSplits);
+       ++splits) {
+    if (const double cost = estimate_steps(load, costs, splits); cost < best_cost) {
+      best = splits;
+      best_cost = cost;
+    }
+  }
+  return ceil_div(load.longest, best);
+}
+
+constexpr int64_t choose_split_steps(const Workload& load, const SplitCosts& costs) {
+  return choose_split_steps(load, costs, costs.most_items * load.resident_blocks / load.items);
+}
+
+}  // namespace warpmax::attention

@@ -1,0 +1,60 @@
+// Attention forward for sequences whose keys are one tile. It is bound by memory, whose latency the
+// many blocks of a multiprocessor hide for each other.
+#pragma once
+
+#include "warpmax/attention/short/seat.cuh"
+#include "warpmax/attention/tile/rules.cuh"
+
+namespace warpmax::attention::short_sequences {
+
+template <class T, int kSize>
+struct ForwardTiles {
+  Tile<T, kSize> q;
+  Tile<T, kSize> k;
+  Tile<T, kSize> v;
+};
+
+template <class T, int kSize>
+__global__ void __launch_bounds__(kThreads, kSize <= 64 ? 6 : 4)
+    forward_kernel(const __grid_constant__ KernelArgs args) {
+  extern __shared__ __align__(128) char memory[];
+  auto& tiles = *reinterpret_cast<ForwardTiles<T, kSize>*>(memory);
+  if (blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
+  const Seat seat(args);
+  Work work;
+  const bool exists = seat.item < args.order.items() && find_work(args, seat.item, work);
+  if (exists) {
+    seat.load_queries(args, work, args.q, args.head_size, tiles.q);
+    seat.load_keys(work, args.k, args.head_size, tiles.k);
+    seat.load_keys(work, args.v, args.value_size, tiles.v);
+  }
+  ptx::await_copies();
+  ptx::sync_threads();  // every warp's keys are here
+  if (!exists || !work.row(args, seat.first_row).exists) return;
+
+  // S = options(Q·Kᵀ)
+  auto scores = seat.dot<kShortTokens>(work, tiles.q, tiles.k, 0);
+  const TileRules<T, kShortTokens, kAnyOptions, 32> rules(args, work, seat.first_row, keys_from(args, 0));
+  rules.apply(scores);
+
+  // m = max S, P = exp(S − m) and l = sum P
+  OnlineSoftmax<T> softmax;
+  softmax.update_maxima(args, scores, [](const auto&) {});
+  softmax.add_weights(args, scores);
+  uint32_t weights[kShortTokens / 4];
+  pack_weights<T>(scores, weights);
+  rules.drop(weights);
+
+  // O = P·V / l
+  Fragment<float, kSize> out[1] = {};
+  WARPMAX_UNROLL
+  for (int key = 0; key < kShortTokens; key += 16) {
+    const uint32_t* own = weights + key / 4;
+    const uint32_t run[1][4] = {{own[0], own[1], own[2], own[3]}};
+    if (key < work.keys.length) mma::multiply_values(run, tiles.v, out, seat.item_row + key);
+  }
+  store_fragment<T>(out[0], finish_rows(args, work, seat.first_row, softmax), args.value_size,
+                    query_rows<T>(args, args.out, work, seat.first_row));
+}
+
+}  // namespace warpmax::attention::short_sequences

@@ -1,0 +1,71 @@
+// The kernels for short sequences give each item one, two or four warps of a block. A warp has 16
+// of its queries, and loads those and 16 of its keys.
+#pragma once
+
+#include "warpmax/attention/schedule/key_tiles.cuh"
+#include "warpmax/attention/tile/results.cuh"
+#include "warpmax/mma/shared_tile.cuh"
+
+namespace warpmax::attention::short_sequences {
+
+using mma::kThreads;
+static_assert(kShortTokens == mma::kWarps * kWarpRows);
+
+template <class T, int kColumns>
+using Tile = mma::SharedTile<T, kShortTokens, kColumns>;
+
+// A warp's place in its block.
+struct Seat {
+  uint32_t item;
+  int item_row;   // where the item starts in the block's tiles
+  int first_row;  // the warp's, in the item
+
+  WARPMAX_DEVICE explicit Seat(const KernelArgs& args) {
+    const int row = warp_index() * kWarpRows;
+    item = blockIdx.x * args.tile_keys.quotient(kShortTokens) + args.tile_keys.quotient(row);
+    first_row = row & (args.tile_keys.value() - 1);
+    item_row = row - first_row;
+  }
+
+  WARPMAX_DEVICE int row() const { return item_row + first_row; }
+
+  // From a tensor that is laid out as q is.
+  template <class T, int kSize>
+  WARPMAX_DEVICE void load_queries(const KernelArgs& args, const Work& work, const View& view,
+                                   int features, Tile<T, kSize>& tile) const {
+    tile.load_warp_rows(row(), features, query_rows<char>(args, view, work, first_row));
+  }
+
+  template <class T, int kSize>
+  WARPMAX_DEVICE void load_keys(const Work& work, const View& view, int features,
+                                Tile<T, kSize>& tile) const {
+    const char* first = view.row(work.key_token(first_row));
+    tile.load_warp_rows(row(), features, [&](int key) {
+      return first_row + key < work.keys.length ? first + key * view.strides.along[kQuery] : nullptr;
+    });
+  }
+
+  // The warp's rows * the item's keys from `first_key` on, transposed. The tile's later keys are
+  // another item's, and give zeros.
+  template <int kKeys, class T, int kSize>
+  WARPMAX_DEVICE Fragment<float, kKeys> dot(const Work& work, const Tile<T, kSize>& rows,
+                                            const Tile<T, kSize>& keys, int first_key) const {
+    Fragment<float, kKeys> products;
+    WARPMAX_UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      Fragment<float, 16> run[1] = {};
+      if (first_key + key < work.keys.length)
+        mma::multiply_keys(rows, row(), keys, run, item_row + first_key + key);
+      WARPMAX_UNROLL
+      for (int e = 0; e < run->kSize; ++e) products[key / 2 + e] = run[0][e];
+    }
+    return products;
+  }
+};
+
+// No summary says whether the band and the mask cut these few keys.
+WARPMAX_DEVICE KeyTile keys_from(const KernelArgs& args, int key) {
+  return {key, KeyTile::kCutByBand | (args.hide ? KeyTile::kCutByMask : 0)};
+}
+
+}  // namespace warpmax::attention::short_sequences

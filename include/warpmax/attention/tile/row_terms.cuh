@@ -1,0 +1,60 @@
+// Δ = sum(O ∘ dO) and the rest of each row's terms, for one warp's 16 rows.
+#pragma once
+
+#include "warpmax/attention/tile/gradients.cuh"
+
+namespace warpmax::attention {
+
+// Writes the RowTerms. A quad's first lane returns the ShortTerms of its upper row, and its second
+// those of its lower.
+template <class T, class Acc = Accumulator<T>>
+WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Work& work,
+                                              int first_row) {
+  constexpr int kAtOnce = sizeof(T) == 2 ? 8 : 1;
+  struct alignas(kAtOnce * sizeof(T)) Run {
+    T feature[kAtOnce];
+  };
+  const int lane = lane_index();
+  const auto token = [&](int r) {
+    return work.token(work.row(args, first_row + lane_row(lane, r)).index);
+  };
+  const SavedRow<Acc> saved(args, args.grad, token(lane % 2));
+
+  const Run* out[2] = {args.out.row<Run>(token(0)), args.out.row<Run>(token(1))};
+  const Run* grad[2] = {args.grad.out.row<Run>(token(0)), args.grad.out.row<Run>(token(1))};
+  Acc dots[2] = {};
+  // Four runs of each are on their way at once. A loop with a remainder would wait for each.
+  for (int run = lane % 4; run * kAtOnce < args.value_size; run += 8) {
+    Run runs[4][2];
+    WARPMAX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int own = run + i / 2 * 4;
+      runs[i][0] = ptx::load_or_zero(own * kAtOnce < args.value_size, out[i % 2] + own);
+      runs[i][1] = ptx::load_or_zero(own * kAtOnce < args.value_size, grad[i % 2] + own);
+    }
+    WARPMAX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      WARPMAX_UNROLL
+      for (int f = 0; f < kAtOnce; ++f)
+        dots[i % 2] += static_cast<Acc>(runs[i][0].feature[f]) * static_cast<Acc>(runs[i][1].feature[f]);
+    }
+  }
+  for (Acc& dot : dots) dot = quad_sum(dot);
+
+  const int number = first_row + lane_row(lane, lane % 2);
+  if (lane % 4 >= 2 || !work.row(args, number).exists) return {};
+  const RowTerms<Acc> terms = saved.terms(args, args.grad, token(lane % 2), lane % 2 == 0 ? dots[0] : dots[1]);
+  args.terms_of<Acc>(args.rows_of(work))[number] = terms;
+  return ShortTerms<Acc>::of(terms);
+}
+
+// From what that returns, both rows' terms in every lane.
+WARPMAX_DEVICE LaneTerms<ShortTerms<float>> share_terms(ShortTerms<float> own) {
+  LaneTerms<ShortTerms<float>> terms;
+  WARPMAX_UNROLL
+  for (int r = 0; r < 2; ++r)
+    terms.row[r] = {__shfl_sync(kAllLanes, own.offset, r, 4), __shfl_sync(kAllLanes, own.dot, r, 4)};
+  return terms;
+}
+
+}  // namespace warpmax::attention
