@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from accuracy import HALF_TYPES, randn
+from accuracy import HALF_TYPES, randn, random_mask
 from attention_accuracy import check_attention, make_qkv
 from attention_cases import each_gpu_kernel, every_option
 from attention_gradient_accuracy import check_gradients, gradients, order_left_to_the_call
@@ -85,3 +85,18 @@ def test_multiprocessors_can_be_left_free(backend, monkeypatch, size):
         monkeypatch.setenv("WARPMAX_FREE_MULTIPROCESSORS", wrong)
         with pytest.raises(RuntimeError, match=f"WARPMAX_FREE_MULTIPROCESSORS .* 0 to {count - 1}"):
             warpmax.attention(*qkv)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize(("size", "value_size"), [(24, 32), (64, 64), (128, 96), (192, 128), (256, 256)])
+@pytest.mark.parametrize(("queries", "group"), [(1, 1), (1, 16), (5, 3), (16, 1), (1, 17)])
+def test_few_rows_against_many_keys(backend, dtype, size, value_size, queries, group):
+    """Up to 16 rows of a key head take a kernel whose warps split each tile's keys."""
+    for batch, keys in ((3, 65), (2, 3000), (300, 290)):
+        heads = 2 * group
+        qkv = make_qkv(backend, dtype, batch, queries, keys, heads, 2, size, value_size)
+        lengths = torch.randint(keys + 1, (batch, 1, 1, 1), device=backend)
+        check_attention(*qkv, causal=True)
+        check_attention(*qkv, hide=torch.arange(keys, device=backend) >= lengths)
+        check_attention(*qkv, hide=random_mask(heads, 1, keys, device=backend), scale=30.0)
+        check_attention(*qkv, **every_option(backend, dtype, batch, heads, queries, keys))

@@ -9,7 +9,7 @@ namespace {
 
 template <class T>
 cudaError_t find_row_terms(const BackwardLaunch& launch) {
-  return launch_kernel(row_terms_kernel<T>, launch.args.order.items(),
+  return launch_kernel(row_terms_kernel<T>, Grid::starting_early(launch.args.order.items()),
                        launch.plan.tile.rows / kWarpRows * kLanes, 0, launch.stream, launch.args,
                        launch.plan.head_size());
 }
@@ -19,9 +19,9 @@ cudaError_t run_tiled(const BackwardLaunch& launch) {
   const auto& [args, plan, stream] = launch;
   WARPMAX_TRY(find_row_terms<T>(launch));
   WARPMAX_TRY(summarise_mask({args, plan, stream}, args.shown_before));
-  WARPMAX_TRY((launch_half<T, kBackwardShapeCount>(launch)));
+  WARPMAX_TRY(launch_half<T>(launch));
   if (args.partial_dk) {
-    const dim3 grid(plan.key_order.items() / plan.key_order.splits, plan.tile.keys / kSummedKeys, 2);
+    const dim3 grid(plan.key_order.items() / plan.step_splits, plan.tile.keys / kSummedKeys, 2);
     WARPMAX_TRY(launch_kernel(sum_partial_dkv_kernel<T>, grid, kSummingThreads, 0, stream, args));
   }
   return launch_kernel(convert_dq_kernel<T>, args.order.items(),
@@ -34,7 +34,7 @@ cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan&
   const BackwardArgs args = make_backward_args(params, grad, plan, workspace);
   const BackwardLaunch launch{args, plan, stream};
   if constexpr (sizeof(T) == 2) {
-    WARPMAX_TRY(plan.kernel == Kernel::kShort ? launch_any_short<T>(launch) : run_tiled<T>(launch));
+    WARPMAX_TRY(plan.kernel == Kernel::kShort ? launch_half<T>(launch) : run_tiled<T>(launch));
   } else {
     WARPMAX_TRY(find_row_terms<T>(launch));
     WARPMAX_TRY(launch_generic<T>(launch));

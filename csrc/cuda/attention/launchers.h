@@ -40,6 +40,9 @@ cudaError_t launch_short(const Launch& launch);
 template <class T, int kShape>
 cudaError_t launch_short(const BackwardLaunch& launch);
 
+template <class T, int kShape>
+cudaError_t launch_decode(const Launch& launch);
+
 template <class T>
 cudaError_t launch_generic(const Launch& launch);
 template <class T>
@@ -63,30 +66,39 @@ inline constexpr bool kHasSm90 = true;
 inline constexpr bool kHasSm90 = false;
 #endif
 
-// The kernel that a plan names, among the first kShapes head shapes.
-template <class T, int kShapes, class AnyLaunch>
-cudaError_t launch_half(const AnyLaunch& launch) {
-  constexpr int kShape = kShapes - 1;
-  if constexpr (kShape > 0) {
-    if (launch.plan.head_shape != kShape) return launch_half<T, kShape>(launch);
+// Calls launch<kShape>() with the plan's head shape, which is one of the first kShapes.
+template <int kShapes, class LaunchShape>
+cudaError_t with_shape(const Plan& plan, LaunchShape launch) {
+  if constexpr (kShapes > 1) {
+    if (plan.head_shape != kShapes - 1) return with_shape<kShapes - 1>(plan, launch);
   }
-  const bool plain = launch.plan.variant == Variant::kPlain;
-  if constexpr (kHasSm90) {
-    if (launch.plan.kernel == Kernel::kSm90) {
-      return plain ? launch_sm90<T, kShape, Variant::kPlain>(launch)
-                   : launch_sm90<T, kShape, Variant::kGeneral>(launch);
-    }
-  }
-  return plain ? launch_sm80<T, kShape, Variant::kPlain>(launch)
-               : launch_sm80<T, kShape, Variant::kGeneral>(launch);
+  return launch.template operator()<kShapes - 1>();
 }
 
-template <class T, int kShape = kShortShapeCount - 1, class AnyLaunch>
-cudaError_t launch_any_short(const AnyLaunch& launch) {
-  if constexpr (kShape > 0) {
-    if (launch.plan.head_shape != kShape) return launch_any_short<T, kShape - 1>(launch);
+// The main kernel that a plan names, for a half type.
+template <class T, class AnyLaunch>
+cudaError_t launch_half(const AnyLaunch& launch) {
+  constexpr bool kForward = std::is_same_v<AnyLaunch, Launch>;
+  const Plan& plan = launch.plan;
+  if (plan.kernel == Kernel::kShort) {
+    return with_shape<kShortShapeCount>(plan, [&]<int kShape>() { return launch_short<T, kShape>(launch); });
   }
-  return launch_short<T, kShape>(launch);
+  if constexpr (kForward) {
+    if (plan.kernel == Kernel::kDecode) {
+      return with_shape<kDecodeShapeCount>(plan, [&]<int kShape>() { return launch_decode<T, kShape>(launch); });
+    }
+  }
+  return with_shape<(kForward ? kHeadShapeCount : kBackwardShapeCount)>(plan, [&]<int kShape>() {
+    const bool plain = plan.variant == Variant::kPlain;
+    if constexpr (kHasSm90) {
+      if (plan.kernel == Kernel::kSm90) {
+        return plain ? launch_sm90<T, kShape, Variant::kPlain>(launch)
+                     : launch_sm90<T, kShape, Variant::kGeneral>(launch);
+      }
+    }
+    return plain ? launch_sm80<T, kShape, Variant::kPlain>(launch)
+                 : launch_sm80<T, kShape, Variant::kGeneral>(launch);
+  });
 }
 
 #ifdef __CUDACC__
@@ -98,8 +110,8 @@ struct Grid {
   Grid(dim3 blocks) : blocks(blocks) {}
   Grid(int64_t blocks, int cluster_blocks = 1) : blocks(blocks), cluster_blocks(cluster_blocks) {}
 
-  static Grid starting_early(int64_t blocks) {
-    Grid grid(blocks);
+  static Grid starting_early(int64_t blocks, int cluster_blocks = 1) {
+    Grid grid(blocks, cluster_blocks);
     grid.starts_early = true;
     return grid;
   }

@@ -13,14 +13,16 @@ inline constexpr int kThreads = kWarps * kLanes;
 
 // Panels of 64 columns, in which a row's 16-byte chunks are permuted by its number. So the eight
 // rows that ldmatrix reads at once lie in different banks, and copies stay aligned to cache lines.
+// A narrow tile is one panel of 32 columns.
 template <class T, int kRows, int kColumns>
 class SharedTile {
-  static constexpr int kRowBytes = 128;
+  static constexpr int kRowBytes = kColumns <= 32 ? 64 : 128;
   static constexpr int kPanels = ceil_div(kColumns, 64);
   static constexpr int kPanelBytes = kRows * kRowBytes;
 
  public:
-  static constexpr int kRowsAtOnce = kThreads / 8;
+  static constexpr int kRowThreads = kRowBytes / 16;  // which copy a row together
+  static constexpr int kRowsAtOnce = kThreads / kRowThreads;
 
   WARPMAX_DEVICE T& at(uint32_t row, uint32_t column) {
     return *reinterpret_cast<T*>(bytes_ + column / 64 * kPanelBytes + chunk(row, column / 8 % 8) +
@@ -38,19 +40,19 @@ class SharedTile {
 
   // Starts this thread's share of copying one row; what lies past `columns` becomes zeros.
   WARPMAX_DEVICE void load_row(uint32_t thread, int row, const char* source, int columns) {
-    const int first = thread % 8 * 8;
-    copy<false>(ptx::shared_address(bytes_) + chunk(row, thread % 8), source + first * sizeof(T),
+    const int first = thread % kRowThreads * 8;
+    copy<false>(ptx::shared_address(bytes_) + chunk(row, thread % kRowThreads), source + first * sizeof(T),
                 columns - first);
   }
 
   // The same for a whole tile, of which `rows` exist.
   WARPMAX_DEVICE void load(const char* source, int64_t stride, int rows, int columns) {
     const uint32_t thread = fresh_thread_index();
-    const int first = thread / 8;
+    const int first = thread / kRowThreads;
     source += first * stride;
-    if (kColumns % 64 == 0 && rows >= kRows && columns == kColumns) {
-      const uint32_t target = ptx::shared_address(bytes_) + chunk(first, thread % 8);
-      source += thread % 8 * 16;
+    if (kColumns % (kRowBytes / 2) == 0 && rows >= kRows && columns == kColumns) {
+      const uint32_t target = ptx::shared_address(bytes_) + chunk(first, thread % kRowThreads);
+      source += thread % kRowThreads * 16;
       WARPMAX_UNROLL
       for (int row = 0; row < kRows; row += kRowsAtOnce, source += kRowsAtOnce * stride) {
         copy<true>(target + row * kRowBytes, ptx::opaque(source), kColumns);
@@ -66,13 +68,12 @@ class SharedTile {
   // Starts a warp's copy of 16 rows. source(row) is where one of them is, or null for zeros.
   template <class Source>
   WARPMAX_DEVICE void load_warp_rows(int first_row, int columns, Source source) {
-    constexpr int kRowLanes = smaller(kColumns, 64) / 8;
     const int lane = fresh_lane_index();
     WARPMAX_UNROLL
-    for (int first = 0; first < kWarpRows; first += kLanes / kRowLanes) {
-      const int row = first + lane / kRowLanes;
+    for (int first = 0; first < kWarpRows; first += kLanes / kRowThreads) {
+      const int row = first + lane / kRowThreads;
       const char* address = source(row);
-      load_row(lane % kRowLanes, first_row + row, address, address != nullptr ? columns : 0);
+      load_row(lane, first_row + row, address, address != nullptr ? columns : 0);
     }
   }
 
@@ -100,7 +101,7 @@ class SharedTile {
 
  private:
   static WARPMAX_DEVICE uint32_t chunk(uint32_t row, uint32_t number) {
-    return row * kRowBytes + (number ^ row % 8) * 16;
+    return row * kRowBytes + (number ^ row % 8 / (128 / kRowBytes)) * 16;
   }
 
   template <bool kWhole>

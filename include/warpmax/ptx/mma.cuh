@@ -58,4 +58,13 @@ WARPMAX_DEVICE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// Closes a group of this thread's copies.
+WARPMAX_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kLatestGroups>
+WARPMAX_DEVICE void await_copies_but() {
+  testing::delay();
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLatestGroups) : "memory");
+}
+
 }  // namespace warpmax::ptx

@@ -4,6 +4,7 @@
 
 #include "warpmax/attention/tile/gradient_results.cuh"
 #include "warpmax/attention/tile/row_terms.cuh"
+#include "warpmax/ptx/early_start.cuh"
 
 namespace warpmax::attention {
 
@@ -38,6 +39,7 @@ WARPMAX_DEVICE void clear_dq(const BackwardArgs& args, TileRows rows, int size) 
 template <class T>
 __global__ void __launch_bounds__(kMaxRowThreads, 8)
     row_terms_kernel(const __grid_constant__ BackwardArgs args, const int size) {
+  ptx::await_last_kernel();
   if (args.dq_flags != nullptr) clear_counts(args);
   Work work;
   if (!find_work(args, blockIdx.x, work)) return;

@@ -14,7 +14,10 @@ template <class T>
 __global__ void __launch_bounds__(kSummingThreads)
     sum_partial_dkv_kernel(const __grid_constant__ BackwardArgs args) {
   KeyWork item;
-  if (!find_key_work(args, blockIdx.x * args.key_order.splits(), item) || item.splits == 1) return;
+  const uint32_t heads = args.key_heads;
+  const uint32_t tiles = args.plane_key_tiles;
+  const TileIndex index{blockIdx.x / heads / tiles, blockIdx.x % heads, blockIdx.x / heads % tiles};
+  if (!start_key_tile(args, index, item) || item.splits == 1) return;
   const int key = item.key + blockIdx.y * kSummedKeys + threadIdx.x / 16;
   if (key >= item.work.keys.length) return;
   const bool of_keys = blockIdx.z == 0;

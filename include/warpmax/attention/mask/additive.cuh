@@ -8,6 +8,7 @@
 
 #include "warpmax/attention/schedule/work.h"
 #include "warpmax/mma/warp.cuh"
+#include "warpmax/ptx/early_start.cuh"
 #include "warpmax/score/rules.h"
 
 namespace warpmax::attention {
@@ -140,6 +141,7 @@ __global__ void __launch_bounds__(kSummaryThreads, 8)
     return args.mask_summary.row<uint8_t>(RowIndex<int>{batch, head, query_tile});
   };
   const TileStates plane{states(0), shape.size[kQuery] * shape.size[kKey]};
+  ptx::await_last_kernel();
   if (!plane.has_faint()) return;
 
   Work work;

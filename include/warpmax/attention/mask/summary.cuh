@@ -40,6 +40,7 @@ WARPMAX_DEVICE int summarise_hide(const KernelArgs& args, const char* corner, in
 // A block to a tile.
 __global__ void __launch_bounds__(kSummaryThreads)
     summarise_mask_kernel(const __grid_constant__ KernelArgs args, const SummaryShape shape) {
+  ptx::await_last_kernel();
   if (blockIdx.x == 0 && threadIdx.x == 0 && args.counter != nullptr) *args.counter = 0;
   uint32_t digits = blockIdx.x;
   int index[kAxes];
@@ -74,6 +75,7 @@ __global__ void __launch_bounds__(kSummaryThreads)
 // summary.
 __global__ void __launch_bounds__(kSummaryThreads)
     link_shown_tiles_kernel(const uint8_t* summary, const SummaryShape shape, int* shown_before) {
+  ptx::await_last_kernel();
   const int64_t row = (int64_t{blockIdx.x} * kSummaryThreads + threadIdx.x) / kLanes;
   if (row >= shape.rows()) return;
   const int tiles = shape.size[kKey];

@@ -19,7 +19,8 @@ struct BackwardPlan : Plan {
   TileOrder::Sizes key_order;
   // The main kernel converts those tiles of dQ that are complete in time.
   bool converts_dq_early = false;
-  int64_t split_steps = 1;    // the most in a split of a key tile, if key_order has splits
+  int64_t step_splits = 1;  // of a key tile; `key_order` counts them among its heads
+  int64_t split_steps = 1;  // a short sequence takes no more splits than have this many each
   int64_t run_sequences = 1;  // of an item of the kernel for short sequences
   int64_t dbias_splits = 0;   // of the repeatable bias gradient; 0: the main kernel adds to it
 
@@ -39,20 +40,19 @@ struct BackwardPlan : Plan {
   }
 };
 
-constexpr TileOrder::Sizes choose_key_order(const Params& params, const Plan& plan,
+constexpr TileOrder::Sizes choose_key_order(const Params& params, const BackwardPlan& plan,
                                             bool orders_dq) {
   TileOrder::Sizes order = plan.order;
-  order.heads = params.key_heads;
+  order.heads = params.key_heads * plan.step_splits;
   order.tiles = params.ragged() ? params.packed_keys.tokens / plan.tile.keys + params.size[kBatch]
                                 : ceil_div(params.size[kKey], plan.tile.keys);
   // A plane's Q, dO and dQ are used by all its blocks.
-  const int64_t plane_bytes = params.size[kHead] / params.key_heads *
-                              larger<int64_t>(params.size[kQuery], 1) *
+  const int64_t plane_bytes = ceil_div(params.size[kHead] * larger<int64_t>(params.size[kQuery], 1), order.heads) *
                               (6 * params.head_size + 2 * params.value_size);
   const int64_t fitting = larger<int64_t>(kBackwardSectionBytes / plane_bytes, 1);
   const bool uneven = params.window.bounded() || params.hide;
   const BackwardShape& shape = kBackwardShapes[plan.head_shape];
-  const bool grouped = params.size[kHead] > params.key_heads;
+  const bool grouped = params.size[kHead] > order.heads;
   const int uneven_planes = grouped ? shape.uneven_grouped_planes : shape.uneven_planes;
   // Batches that share a bias share its gradient too, which is worth more of L2.
   order.section_planes = order.batch_fastest ? smaller(2 * fitting, order.batches)
@@ -89,7 +89,7 @@ constexpr Workload backward_workload(const Params& params, const BackwardPlan& p
     return ceil_div(larger<int64_t>(end - begin, 1), plan.tile.rows) * params.size[kHead] /
            params.key_heads;
   };
-  Workload load{plan.key_order.items(), larger(steps(0), steps(keys - 1)), 0, blocks};
+  Workload load{plan.key_order.items(), larger(steps(0), steps(keys - 1)), 0, blocks, params.ragged()};
   for (int sample = 0; sample < kSamples; ++sample) {
     const int64_t own = steps(keys * (2 * sample + 1) / (2 * kSamples) / plan.tile.keys * plan.tile.keys);
     load.longest = larger(load.longest, own);
@@ -103,13 +103,23 @@ constexpr Workload backward_workload(const Params& params, const BackwardPlan& p
 }
 
 // Splits a key tile's steps among blocks if there are too few key tiles to fill the GPU.
-constexpr void split_steps(const Params& params, int64_t blocks, BackwardPlan& plan) {
+constexpr void split_steps(const Params& params, int64_t blocks, bool orders_dq, BackwardPlan& plan) {
   if (2 * plan.key_order.items() > kBackwardSplitCosts.most_items * blocks) return;
   const Workload load = backward_workload(params, plan, blocks);
   plan.split_steps = choose_split_steps(load, kBackwardSplitCosts);
-  plan.key_order.splits = ceil_div(load.longest, plan.split_steps);
-  if (plan.key_order.splits == 1) return;
-  plan.partial_dkv = 2 * plan.key_order.splits * params.out_batches() * params.key_heads *
+  if (knob(0)) plan.split_steps = ceil_div(load.longest, knob(0));  // KNOB
+  plan.step_splits = ceil_div(load.longest, plan.split_steps);
+  plan.key_order = choose_key_order(params, plan, orders_dq);
+  if (!load.is_even()) {
+    // So few items end soon after the last section starts, so that needs two for each block.
+    TileOrder::Sizes& order = plan.key_order;
+    const int64_t sections = larger<int64_t>((order.items() + blocks) / (2 * blocks), 1);
+    const int64_t planes = ceil_div(order.batches * order.heads, sections);
+    order.section_planes = plan.step_splits > 1 && !orders_dq ? planes : larger(planes, order.section_planes);
+    if (knob(7)) order.section_planes = knob(7);  // KNOB
+  }
+  if (plan.step_splits == 1) return;
+  plan.partial_dkv = 2 * plan.step_splits * params.out_batches() * params.key_heads *
                      params.key_tokens() * plan.head_size() * sizeof(float);
 }
 
@@ -148,12 +158,12 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
   plan_mask_summary(params, plan);
   const bool persistent = plan.kernel == Kernel::kSm90;
   const int sharing = persistent ? blocks_sharing_keys(plan.head_size()) : 1;
-  const int64_t at_once = larger<int64_t>(resident_blocks(device, plan.kernel) / sharing, 1);
-  split_steps(params, at_once, plan);
+  const int64_t at_once = larger<int64_t>(resident_blocks(device, plan) / sharing, 1);
+  split_steps(params, at_once, grad.deterministic, plan);
   plan.blocks = plan.key_order.items();
   if (persistent) {
     plan.blocks = sharing * smaller(plan.blocks, at_once);
-    plan.converts_dq_early = sharing == 1 && plan.summary.tiles() == 0 && !grad.bias;
+    plan.converts_dq_early = has_dq_writers(plan.head_size()) && plan.summary.tiles() == 0 && !grad.bias;
     if (plan.converts_dq_early) plan.order.section_planes = 1;  // as the planes are finished
   }
   if (persistent || grad.deterministic) plan.workspace.counter = aligned(sizeof(uint32_t));

@@ -15,13 +15,15 @@ struct TileRows {
 struct BackwardArgs : KernelArgs {
   Gradients grad;
   TileOrder key_order;
-  Divisor split_steps;  // see BackwardPlan, as for the next
+  Divisor step_splits;  // see BackwardPlan, as for the next two
+  Divisor split_steps;
   int run_sequences = 1;
   uint32_t plane_query_tiles = 0;
   uint32_t plane_key_tiles = 0;
   uint32_t rows_per_head = 0;
   uint32_t rows_per_batch = 0;      // 0 if ragged
   bool adds_bias_gradient = false;  // else a kernel of its own does, in a fixed order
+  bool has_dbias_writer = false;  // for that; it reads dS as the products do, so not with a transform
 
   char* short_terms = nullptr;
   char* row_terms = nullptr;
@@ -97,13 +99,14 @@ struct BackwardArgs : KernelArgs {
 inline BackwardArgs make_backward_args(const Params& params, const Gradients& grad,
                                        const BackwardPlan& plan, char* workspace) {
   BackwardArgs args{make_kernel_args(params, plan, workspace + plan.row_terms), grad,
-                    TileOrder(plan.key_order), Divisor(plan.split_steps)};
+                    TileOrder(plan.key_order), Divisor(plan.step_splits), Divisor(plan.split_steps)};
   args.run_sequences = static_cast<int>(plan.run_sequences);
   args.plane_query_tiles = plan.order.tiles;
   args.plane_key_tiles = plan.key_order.tiles;
   args.rows_per_head = params.out_tokens();
   args.rows_per_batch = params.ragged() ? 0 : params.size[kHead] * params.out_tokens();
   args.adds_bias_gradient = grad.bias && !grad.deterministic && plan.kernel != Kernel::kGeneric;
+  args.has_dbias_writer = args.adds_bias_gradient && plan.kernel == Kernel::kSm90 && !params.active().transform;
   args.short_terms = workspace;
   const bool wide = params.type == DType::kFloat64;
   args.row_terms = workspace + 2 * params.out_rows() *
@@ -125,7 +128,7 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.orders_dq = grad.deterministic;
   args.converts_dq_early = plan.converts_dq_early;
   args.offsets_fall = args.dq_flags_of(plan.order.items());
-  args.first_stores_dq = plan.kernel == Kernel::kSm90 && blocks_sharing_keys(plan.head_size()) == 1;
+  args.first_stores_dq = plan.kernel == Kernel::kSm90 && has_dq_writers(plan.head_size());
   return args;
 }
 

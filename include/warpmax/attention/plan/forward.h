@@ -134,8 +134,10 @@ constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) 
 
 constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
-constexpr int64_t resident_blocks(const Device& device, Kernel kernel) {
-  return int64_t{device.multiprocessors} * (kernel == Kernel::kSm90 ? 1 : 2);
+constexpr int64_t resident_blocks(const Device& device, const Plan& plan) {
+  if (plan.kernel == Kernel::kDecode)
+    return int64_t{device.multiprocessors} * (knob(2) ? knob(2) : kDecodeShapes[plan.head_shape].blocks);
+  return int64_t{device.multiprocessors} * (plan.kernel == Kernel::kSm90 ? 1 : 2);
 }
 
 // Cuts the keys into chunks if a dense call has too few query tiles to fill the GPU.
@@ -143,8 +145,9 @@ constexpr void split_dense_keys(const Params& params, int64_t blocks, Plan& plan
   const int64_t keys = params.size[kKey];
   const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
   const int64_t tiles = ceil_div(smaller(keys, band + plan.tile_queries()), plan.tile.keys);
-  const int64_t steps = choose_split_steps(
+  int64_t steps = choose_split_steps(
       {plan.order.items(), tiles, static_cast<double>(tiles), blocks}, kForwardSplitCosts);
+  if (knob(6)) steps = ceil_div(tiles, knob(6));  // KNOB
   if (steps == tiles) return;
   plan.chunk_keys = steps * plan.tile.keys;
   // A window may start anywhere in a chunk.
@@ -163,7 +166,7 @@ constexpr void split_ragged_keys(const Params& params, int64_t blocks, Plan& pla
   if (items == 0 || items > kMostItems * blocks) return;
   const double mean = static_cast<double>(all_tiles) / static_cast<double>(batches);
   const int64_t steps =
-      choose_split_steps({items, longest, mean, blocks}, kForwardSplitCosts,
+      choose_split_steps({items, longest, mean, blocks, true}, kForwardSplitCosts,
                          kForwardSplitCosts.most_items * blocks * longest /
                              (plan.order.heads * query_tiles * all_tiles));
   const int64_t chunks = params.key_tokens() / (steps * plan.tile.keys) + batches;
@@ -171,6 +174,7 @@ constexpr void split_ragged_keys(const Params& params, int64_t blocks, Plan& pla
   if (steps == longest || chunks > kMostBytes / chunk_bytes) return;
   plan.numbering = Numbering::kByKeyChunk;
   plan.chunk_keys = steps * plan.tile.keys;
+  plan.order.batches = 1;
   plan.order.tiles = query_tiles;
   plan.order.splits = chunks;
 }
@@ -229,22 +233,47 @@ constexpr Plan make_generic_plan(const Params& params) {
   return plan;
 }
 
-// Without a workspace, keys are not split, blocks have fixed items, and every tile of a mask is read.
-constexpr Plan make_plan(const Params& params, const Device& device, bool has_workspace = true) {
-  if (params.out_rows() == 0 || params.size[kBatch] == 0) return {};
-  if (size_of(params.type) > 2) return make_generic_plan(params);
-  if (has_short_sequences(params)) return make_short_plan(params);
-  Plan plan;
-  const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
-  plan.kernel = has_keys ? device.half_kernel : Kernel::kSm80;  // TMA takes no empty tensor
+// Whether all the rows of a key head are one warp's. Dropout keeps heads apart.
+constexpr bool has_few_rows(const Params& params) {
+  if (knob(3)) return false;  // KNOB
+  const int64_t group = params.dropout.seed != nullptr ? 1 : params.size[kHead] / params.key_heads;
+  return group * larger<int64_t>(params.size[kQuery], 1) <= kWarpRows;
+}
+
+constexpr void plan_decode_tiles(const Params& params, Plan& plan) {
+  plan.kernel = Kernel::kDecode;
+  plan.head_shape = shape_for(kDecodeShapes, params.head_size, params.value_size);
+  plan.tile = {kWarpRows, kDecodeShapes[plan.head_shape].keys};
+  if (params.dropout.seed == nullptr)
+    plan.packed_heads = static_cast<int>(params.size[kHead] / params.key_heads);
+  plan.order = {params.size[kBatch], params.size[kHead] / plan.packed_heads};
+}
+
+constexpr void plan_tiles(const Params& params, Kernel kernel, Plan& plan) {
+  plan.kernel = kernel;
   const HeadShape& sizes = kHeadShapes[shape_for(kHeadShapes, params.head_size, params.value_size)];
   plan.variant = choose_variant(params, plain_takes_mask(plan.kernel, sizes.value_size));
   plan.head_shape = choose_head_shape(params, plan.kernel, plan.variant);
   plan.tile = tile_shape(plan.kernel, plan.head_shape, plan.variant);
   plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
   plan_order(params, plan);
+}
 
-  const int64_t blocks = resident_blocks(device, plan.kernel);
+// Without a workspace, keys are not split, blocks have fixed items, and every tile of a mask is
+// read.
+constexpr Plan make_plan(const Params& params, const Device& device, bool has_workspace = true) {
+  if (params.out_rows() == 0 || params.size[kBatch] == 0) return {};
+  if (size_of(params.type) > 2) return make_generic_plan(params);
+  if (has_short_sequences(params)) return make_short_plan(params);
+  Plan plan;
+  const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
+  if (has_few_rows(params)) {
+    plan_decode_tiles(params, plan);
+  } else {
+    plan_tiles(params, has_keys ? device.half_kernel : Kernel::kSm80, plan);  // TMA takes no empty tensor
+  }
+
+  const int64_t blocks = resident_blocks(device, plan);
   if (has_workspace && has_keys && !params.tokens_are_a_bound)
     (params.ragged() ? split_ragged_keys : split_dense_keys)(params, blocks, plan);
   plan.blocks = plan.order.items();

@@ -16,20 +16,23 @@ struct SummaryShape {
 // A bias may be an additive mask. Finding out takes two launches, which small calls would feel.
 constexpr bool may_hide_tiles_by_bias(const Params& params, int packed_heads) {
   constexpr int64_t kFewestKeys = 512;
-  constexpr int64_t kFewestScores = int64_t{1} << 26;
   const int64_t* bias = params.bias.strides.along;
   if (!params.bias || bias[kKey] == 0 || (packed_heads > 1 && bias[kHead] != 0)) return false;
   // A finer summary would read `hide` many times over.
   for (const Axis axis : {kBatch, kHead, kQuery}) {
     if (params.hide && params.hide.strides.along[axis] == 0 && bias[axis] != 0) return false;
   }
-  return params.size[kKey] >= kFewestKeys && params.out_rows() >= kFewestScores / params.size[kKey];
+  // One for each head that the batch shares is seldom a mask.
+  const bool looks_learned = bias[kHead] != 0 && bias[kBatch] == 0;
+  const int64_t fewest_scores = int64_t{1} << (looks_learned ? 30 : 26);
+  return params.size[kKey] >= kFewestKeys && params.out_rows() >= fewest_scores / params.size[kKey];
 }
 
 constexpr SummaryShape choose_summary(const Params& params, int packed_heads, int64_t query_tiles,
                                       int tile_keys) {
   const bool has_bias = may_hide_tiles_by_bias(params, packed_heads);
   if (!(params.hide || has_bias) || params.size[kKey] == 0) return {};
+  if (packed_heads > 1 && params.hide.strides.along[kHead] != 0) return {};
   SummaryShape shape{{params.size[kBatch], params.size[kHead], query_tiles,
                       ceil_div(params.size[kKey], tile_keys)},
                      has_bias};

@@ -14,6 +14,9 @@ struct Workload {
   int64_t longest;  // steps of an item
   double mean;
   int64_t resident_blocks;
+  bool ragged = false;  // then shorter items have fewer splits
+
+  constexpr bool is_even() const { return mean >= 0.9 * static_cast<double>(longest); }
 };
 
 struct SplitCosts {
@@ -30,16 +33,17 @@ constexpr double estimate_steps(const Workload& load, const SplitCosts& costs, i
   const auto steps = static_cast<double>(ceil_div(load.longest, splits));
   const double ends = costs.item + (splits > 1 ? costs.partial : 0);
   const double combine = splits > 1 ? costs.combine : 0;
-  const bool even = load.mean >= 0.9 * static_cast<double>(load.longest);
-  if (even) {
+  if (load.is_even()) {
     const auto waves = static_cast<double>(ceil_div(load.items * splits, load.resident_blocks));
     return waves * (steps + ends) + combine;
   }
-  // Shorter items have fewer splits. The last blocks end about a third of an item apart.
-  const double own_splits = splits > 1 ? load.mean / steps + 0.5 : 1;
+  const double own_splits =
+      load.ragged && splits > 1 ? load.mean / steps + 0.5 : static_cast<double>(splits);
+  // How far apart the blocks end: little, if the shortest items come last.
+  const double tail = steps / (load.ragged ? 3 : 8);
   const double per_block =
       static_cast<double>(load.items) / static_cast<double>(load.resident_blocks);
-  return larger(steps + ends, per_block * (load.mean + own_splits * ends) + steps / 3) + combine;
+  return larger(1.1 * steps + ends, per_block * (load.mean + own_splits * ends) + tail) + combine;
 }
 
 // The most steps that a split is to have: `load.longest` if splitting would gain little.
@@ -48,7 +52,7 @@ constexpr int64_t choose_split_steps(const Workload& load, const SplitCosts& cos
   int64_t best = 1;
   double best_cost = 0.9 * estimate_steps(load, costs, 1);
   for (int64_t splits = 2; splits <= smaller<int64_t>(smaller(most_splits, load.longest), kMaxSplits);
-       ++splits) {
+       splits += load.is_even() ? 1 : splits) {
     if (const double cost = estimate_steps(load, costs, splits); cost < best_cost) {
       best = splits;
       best_cost = cost;

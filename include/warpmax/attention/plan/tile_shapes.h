@@ -12,6 +12,7 @@ enum class Kernel : uint8_t {
   kSm90,     // TMA and wgmma
   kSm80,     // mma.sync
   kShort,    // mma.sync on whole sequences, several to a block
+  kDecode,   // mma.sync on up to 16 rows, in the forward pass
   kGeneric,  // fp32 and fp64, and `probs` of any type
 };
 
@@ -101,8 +102,22 @@ inline constexpr ShortShape kShortShapes[] = {{32, 32}, {64, 64}, {128, 128}};
 inline constexpr int kShortShapeCount = std::extent_v<decltype(kShortShapes)>;
 inline constexpr int kShortTokens = 64;  // a block's rows, and so the most in a sequence
 
+struct DecodeShape {
+  int head_size;
+  int value_size;
+  int keys;    // of a tile
+  int blocks;  // that a multiprocessor holds
+};
+
+inline constexpr DecodeShape kDecodeShapes[] = {
+    {32, 32, 128, 5}, {64, 64, 128, 5}, {128, 128, 128, 3}, {256, 256, 64, 2}};
+inline constexpr int kDecodeShapeCount = std::extent_v<decltype(kDecodeShapes)>;
+
 // How many of Hopper's blocks share a tile of keys: one has registers for 128 by 128 gradients.
 WARPMAX_INLINE constexpr int blocks_sharing_keys(int size) { return size > 128 ? 2 : 1; }
+
+// Whether such a block has room to stage dQ in shared memory.
+WARPMAX_INLINE constexpr bool has_dq_writers(int size) { return size < 256; }
 
 inline constexpr TileShape kGenericTile{64, 64};
 inline constexpr int kGenericValueColumns = 64;  // of the output, per block
@@ -137,9 +152,15 @@ struct Traits {
   static_assert(kKeys % 64 == 0 || 64 % kKeys == 0, "dropout comes in words of 64 keys");
 };
 
+// Only in Hopper's plain kernel would a size under 32 earn its build time.
+constexpr int compiled_size(int size, Kernel kernel, Variant variant) {
+  return size >= 32 || (kernel == Kernel::kSm90 && variant == Variant::kPlain) ? size : 32;
+}
+
 // Entries with equal numbers share a kernel.
 template <class T, Kernel kKernel, int kShape, Variant kVariant>
-using TraitsOf = Traits<T, kHeadShapes[kShape].head_size, kHeadShapes[kShape].value_size,
+using TraitsOf = Traits<T, compiled_size(kHeadShapes[kShape].head_size, kKernel, kVariant),
+                        compiled_size(kHeadShapes[kShape].value_size, kKernel, kVariant),
                         tile_shape(kKernel, kShape, kVariant).rows,
                         tile_shape(kKernel, kShape, kVariant).keys, kVariant>;
 

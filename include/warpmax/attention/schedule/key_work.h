@@ -13,7 +13,7 @@ struct KeyWork {
   Work work;  // the sequence, the key head and the split
   int key;    // the first
   KeyRange<int> query_tiles;
-  int splits;  // this tile's own number, which take its steps in turn
+  int splits;  // its sequence's own number, which take a tile's steps in turn
 
   // The tiles of `rows` queries that the band shows some of `keys` keys from `first` on.
   WARPMAX_INLINE KeyRange<int> seeing(int first, int keys, int rows) const {
@@ -24,12 +24,8 @@ struct KeyWork {
   }
 };
 
-// A sequence's key tiles come in rising order. Under a causal mask that is the longest first, and a
-// tile that waits for its predecessor only ever waits for an earlier item, as a tile's splits are
-// adjacent. False for the items that no tile has, or that their tile is too short for.
-WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWork& found) {
-  TileIndex index = args.key_order[item];
-  index.tile = args.plane_key_tiles - 1 - index.tile;
+// `index.head` is a key head. False if a sequence has no such tile, or is too short for the split.
+WARPMAX_INLINE bool start_key_tile(const BackwardArgs& args, TileIndex index, KeyWork& found) {
   if (args.ragged()) find_sequence(args.packed_keys, args.tile_keys, args.size[kBatch], index);
   start_sequence(args, index.batch, found.work);
   const int keys = args.tile_keys.value();
@@ -37,12 +33,21 @@ WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWo
   found.work.key_head = index.head;
   found.key = index.tile * keys;
   found.query_tiles = found.seeing(found.key, keys, args.tile_queries.value());
-  const int steps =
-      (found.query_tiles.end - found.query_tiles.begin) * args.heads_per_key_head.value();
-  found.splits =
-      smaller(args.split_steps.quotient(larger(steps - 1, 0)) + 1, args.key_order.splits());
+  const uint32_t last_tile = args.tile_queries.quotient(larger(found.work.queries.length - 1, 0));
+  const uint32_t last_step = (last_tile + 1) * args.heads_per_key_head.value() - 1;
+  found.splits = smaller(args.split_steps.quotient(last_step) + 1, args.step_splits.value());
   found.work.split = found.splits > 1 ? static_cast<int>(index.split) : kNotSplit;
   return static_cast<int>(index.split) < found.splits;
+}
+
+// Each split of a key head is a plane of the order, whose key tiles come in rising order. Under a
+// causal mask that is the longest first, and a tile that waits for its predecessor only ever waits
+// for an earlier item.
+WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWork& found) {
+  TileIndex index = args.key_order[item];
+  index.tile = args.plane_key_tiles - 1 - index.tile;
+  index.split = args.step_splits.take_digit(index.head);
+  return start_key_tile(args, index, found);
 }
 
 }  // namespace warpmax::attention

@@ -1,6 +1,6 @@
 // The query tiles that see a tile of keys: last tile first, and each for every head of the
 // group. So all of a sequence's key tiles keep pace with each other, which deterministic order
-// needs. A tile's splits take these steps in turn, and so keep pace too.
+// needs. Splits take these steps in turn, and the same ones in every key tile.
 #pragma once
 
 #include "warpmax/attention/schedule/key_tiles.cuh"
@@ -25,8 +25,9 @@ template <int kRows, int kKeys, bool kMayHaveMask>
 class QuerySteps {
  public:
   WARPMAX_DEVICE QuerySteps(const BackwardArgs& args, const KeyWork& item)
-      : position_(item.query_tiles.end * args.heads_per_key_head.value() - 1 -
- larger(item.work.split, 0) + item.splits) {
+      : position_(item.query_tiles.end * args.heads_per_key_head.value()) {
+    // To the split's own first position that lies past the end.
+    if (item.splits > 1) position_ += item.splits - 1 - (position_ + item.splits - 1 - item.work.split) % item.splits;
     ahead_.cut = kMayHaveMask && args.hide;  // without a summary, in every step
   }
 

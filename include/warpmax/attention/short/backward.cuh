@@ -31,7 +31,7 @@ struct BackwardTiles {
     WARPMAX_NO_UNROLL
     for (int key = 0; key < work.keys.length; key += kKeysAtOnce) {
       const TileGradients<T, kKeysAtOnce, kAnyOptions, kKeysAtOnce> rules(
-          args, work, seat.first_row, keys_from(args, key));
+          args, work, seat.first_row, KeyTile::of(args, work, key, kKeysAtOnce));
       const Own own_ds{ds, seat.row(), key};
       // P = exp(options(Q·Kᵀ) − lse)
       auto scores = seat.dot<kKeysAtOnce>(work, q, k, key);
@@ -93,7 +93,7 @@ struct BackwardTiles {
 
 // Every warp of the block takes every barrier, whether or not it has work.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, kSize <= 64 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kSize == 32 ? 4 : kSize == 64 ? 3 : 2)
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   static_assert(sizeof(BackwardTiles<T, kSize>) <= 99 * 1024, "consumer GPUs give a block no more");
   extern __shared__ __align__(128) char memory[];
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, kSize <= 64 ? 3 : 2)
       if (has_queries) {
         seat.load_queries(args, work, args.q, args.head_size, tiles.q);
         seat.load_queries(args, work, args.grad.out, args.value_size, tiles.grad_out);
-        terms = share_terms(find_row_terms<T>(args, work, seat.first_row));
+        terms = share_terms(find_row_terms<T, smaller(kSize / 32, 2)>(args, work, seat.first_row));
       }
       ptx::await_copies();
       ptx::sync_threads();  // every warp's tokens are here, and the rows' terms are written

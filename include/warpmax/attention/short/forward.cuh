@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads, kSize <= 64 ? 6 : 4)
 
   // S = options(Q·Kᵀ)
   auto scores = seat.dot<kShortTokens>(work, tiles.q, tiles.k, 0);
-  const TileRules<T, kShortTokens, kAnyOptions, 32> rules(args, work, seat.first_row, keys_from(args, 0));
+  const TileRules<T, kShortTokens, kAnyOptions, 32> rules(args, work, seat.first_row, KeyTile::of(args, work, 0, kShortTokens));
   rules.apply(scores);
 
   // m = max S, P = exp(S − m) and l = sum P

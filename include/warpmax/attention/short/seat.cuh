@@ -63,9 +63,4 @@ struct Seat {
   }
 };
 
-// No summary says whether the band and the mask cut these few keys.
-WARPMAX_DEVICE KeyTile keys_from(const KernelArgs& args, int key) {
-  return {key, KeyTile::kCutByBand | (args.hide ? KeyTile::kCutByMask : 0)};
-}
-
 }  // namespace warpmax::attention::short_sequences

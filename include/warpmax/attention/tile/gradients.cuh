@@ -192,7 +192,7 @@ class TileGradients {
   template <class Derivatives>
   WARPMAX_DEVICE void pass_through_options(Scores& grads, const Derivatives& derivatives) const {
     if constexpr (kGeneral && sizeof(T) == 2) {
-      if (args_.adds_bias_gradient) add_bias_gradient(args_, work_, first_row_, key_, grads);
+      if (args_.adds_bias_gradient && !args_.has_dbias_writer) add_bias_gradient(args_, work_, first_row_, key_, grads);
     }
     pass_through_transform(grads, derivatives);
   }

@@ -86,6 +86,26 @@ class OnlineSoftmax {
     for (int r = 0; r < 2; ++r) sum_[r] += of_tile[r];
   }
 
+  struct Merged {
+    RowFactors<Sum> own;
+    RowFactors<Sum> other;
+  };
+
+  // Takes in the same rows' weights of other keys, once both have seen all of theirs.
+  WARPMAX_DEVICE Merged merge(const KernelArgs& args, const OnlineSoftmax& other) {
+    Merged factors;
+    WARPMAX_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const Acc max = Math<Acc>::max(max_[r], other.max_[r]);
+      const auto unit = args.score_unit_log2.as<Sum>();
+      factors.own.factor[r] = exp2((Sum{max_[r]} - max) * unit);
+      factors.other.factor[r] = exp2((Sum{other.max_[r]} - max) * unit);
+      sum_[r] = sum_[r] * factors.own.factor[r] + other.sum_[r] * factors.other.factor[r];
+      max_[r] = max;
+    }
+    return factors;
+  }
+
   // Depends on every weight so far, and is not negative.
   WARPMAX_DEVICE Acc checksum() const { return sum_[0] + sum_[1]; }
 

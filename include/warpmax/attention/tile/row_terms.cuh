@@ -6,8 +6,8 @@
 namespace warpmax::attention {
 
 // Writes the RowTerms. A quad's first lane returns the ShortTerms of its upper row, and its second
-// those of its lower.
-template <class T, class Acc = Accumulator<T>>
+// those of its lower. A lane has kRuns runs of features of each row on their way at once.
+template <class T, int kRuns = 2, class Acc = Accumulator<T>>
 WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Work& work,
                                               int first_row) {
   constexpr int kAtOnce = sizeof(T) == 2 ? 8 : 1;
@@ -23,17 +23,16 @@ WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Wo
   const Run* out[2] = {args.out.row<Run>(token(0)), args.out.row<Run>(token(1))};
   const Run* grad[2] = {args.grad.out.row<Run>(token(0)), args.grad.out.row<Run>(token(1))};
   Acc dots[2] = {};
-  // Four runs of each are on their way at once. A loop with a remainder would wait for each.
-  for (int run = lane % 4; run * kAtOnce < args.value_size; run += 8) {
-    Run runs[4][2];
+  for (int run = lane % 4; run * kAtOnce < args.value_size; run += 4 * kRuns) {
+    Run runs[2 * kRuns][2];
     WARPMAX_UNROLL
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2 * kRuns; ++i) {
       const int own = run + i / 2 * 4;
       runs[i][0] = ptx::load_or_zero(own * kAtOnce < args.value_size, out[i % 2] + own);
       runs[i][1] = ptx::load_or_zero(own * kAtOnce < args.value_size, grad[i % 2] + own);
     }
     WARPMAX_UNROLL
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2 * kRuns; ++i) {
       WARPMAX_UNROLL
       for (int f = 0; f < kAtOnce; ++f)
         dots[i % 2] += static_cast<Acc>(runs[i][0].feature[f]) * static_cast<Acc>(runs[i][1].feature[f]);

@@ -1,4 +1,4 @@
-// A warp that adds each step's dS to the gradient of a staged bias. It reads dS by whole rows: L2
+// A warp that adds each step's dS to the gradient of a bias. It reads dS by whole rows: L2
 // is slow to take the scattered additions that a dS warpgroup would make.
 #pragma once
 
@@ -18,11 +18,6 @@ class DbiasWriter {
   static constexpr int kRowsAtOnce = kLanes / kRowLanes;
 
  public:
-  static WARPMAX_DEVICE bool is_needed(const BackwardArgs& args, int bias_rows) {
-    return Traits::kGeneral && args.adds_bias_gradient &&
-           (options_of(args, bias_rows != 0) & kStagedBias) != 0;
-  }
-
   static WARPMAX_DEVICE void run(const BackwardArgs& args, Shared& shared) {
     if constexpr (Traits::kGeneral) testing::note_loop<DbiasWriter>();
     const int64_t stride = args.grad.bias.strides.along[kQuery];

@@ -1,6 +1,6 @@
 // A warpgroup that keeps an item's dV, or its dK, or both, in registers.
 //
-// A product is fastest when it is wide, so with few features it holds them transposed.
+// A product is fastest when it is wide, so it holds 64 features transposed.
 #pragma once
 
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
@@ -16,7 +16,7 @@ class DkvWarpgroup {
   static constexpr int kRows = Traits::kRows;
   static constexpr int kKeys = Shared::kKeys;
   static constexpr int kGradients = 2 / Shared::kDkvWarpgroups;
-  static constexpr bool kTransposed = kSize <= ptx::kWarpgroupRows;
+  static constexpr bool kTransposed = kSize == ptx::kWarpgroupRows;
   // The sums are parts of 64 rows by kWidth, one under another or side by side.
   static constexpr int kWidth = kTransposed ? kKeys : kSize == 256 ? 128 : kSize;
   static constexpr int kParts = kTransposed ? 1 : kSize / kWidth * (kKeys / ptx::kWarpgroupRows);

@@ -43,10 +43,10 @@ WARPMAX_DEVICE void run_dq_converter(const BackwardArgs& args, Pipeline<Traits>&
   for (uint32_t item = blockIdx.x; item < args.order.items(); item += gridDim.x) {
     Work work;
     if (!find_work(args, item, work) || work.key_tiles.begin == work.key_tiles.end) continue;
+    const int additions = (work.key_tiles.end - work.key_tiles.begin) * shared.kBlocks;
     const uint32_t slot = args.slot(work);
     const TileRows rows = args.rows_of(work);
     char* target = args.grad.q.row(work.token({work.batch, work.head, work.first_query}));
-    const int additions = work.key_tiles.end - work.key_tiles.begin;
     if (!await_additions(shared, args.dq_flags_of(slot) + kAdditionsWord, additions)) return;
     WARPMAX_NO_UNROLL
     for (int row = 0; row + kWarpRows <= rows.count; row += kWarpRows) {

@@ -39,7 +39,9 @@ class DqProduct {
     const ptx::SharedMatrix own_keys(ptx::shared_address(keys.own()), kKeys);
     const ptx::SharedMatrix partner_keys(ptx::shared_address(keys.partners()), kKeys);
     Pairs partner_ds = {};
-    if (Shared::kHasPartner && wanted) read_partner(step, partner_ds);
+    if constexpr (Shared::kHasPartner) {
+      if (wanted) read_partner(step, partner_ds);
+    }
     if constexpr (kAnnounced) {
       shared_.ds_written.await_stores(step);
     } else {

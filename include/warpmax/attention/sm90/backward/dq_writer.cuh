@@ -43,16 +43,32 @@ class AdditionCounts {
   int waiting_ = 0;
 };
 
+// The whole runs of 16 rows. A block that has only half their columns sends them run by run.
+template <class Shared>
+WARPMAX_DEVICE void send_whole_rows(float* target, const float* source, int rows, bool adds) {
+  constexpr int kRun = kWarpRows * Shared::kDqColumns;
+  ptx::order_copies();
+  if constexpr (!Shared::kHasPartner) {
+    ptx::send_floats(target, source, rows / kWarpRows * kRun * sizeof(float), adds);
+  } else {
+    WARPMAX_NO_UNROLL
+    for (int run = 0; run < rows / kWarpRows; ++run) {
+      ptx::send_floats(target + (2 * run + Shared::part()) * kRun, source + run * kRun,
+                       kRun * sizeof(float), adds);
+    }
+  }
+}
+
 // A sequence's last rows have another layout in global memory, so the lanes send them.
-template <int kSize>
+template <class Shared>
 WARPMAX_DEVICE void send_last_rows(float* target, float* source, int rows, bool adds) {
   constexpr int kColumns = 16;
   const int first_row = rows / kWarpRows * kWarpRows;
   __syncwarp();  // the other lanes come after the one that waited for the first store
   WARPMAX_NO_UNROLL
-  for (int column = 0; column < kSize; column += kColumns) {
-    const auto values = DqRows(source, kSize, first_row, column).read<kColumns, true>();
-    const LastDqRows last_rows(target, kSize, first_row, column, rows);
+  for (int column = 0; column < Shared::kDqColumns; column += kColumns) {
+    const auto values = DqRows(source, Shared::kDqColumns, first_row, column).read<kColumns, true>();
+    const LastDqRows last_rows(target, Shared::kSize, first_row, Shared::part() * Shared::kDqColumns + column, rows);
     adds ? last_rows.add(values) : last_rows.write(values);
   }
   __syncwarp();  // and before the one that tells others
@@ -62,6 +78,7 @@ template <class Traits>
 WARPMAX_DEVICE void run_dq_writer(const BackwardArgs& args, Pipeline<Traits>& shared, int writer) {
   using Shared = Pipeline<Traits>;
   const bool ordered = args.orders_dq;
+  const int flag = Shared::part() * kDqFlagsPerTile / 2;  // each partner's columns have their own
   AdditionCounts counts;
   for (uint32_t step = writer; (shared.await_step(step) & kEndsStream) == 0;
        step += Shared::kDqWriters) {
@@ -70,26 +87,23 @@ WARPMAX_DEVICE void run_dq_writer(const BackwardArgs& args, Pipeline<Traits>& sh
     shared.finished.arrive(step);
     counts.publish_if_due();
 
-    order.await(args, 0);
+    order.await(args, flag);
     shared.dq_writers.staged.await_stores(step);
-    int* state = args.dq_flags_of(order.slot());
+    int* state = args.dq_flags_of(order.slot()) + flag;
     const bool adds = ordered ? !order.is_first()
                               : __any_sync(kAllLanes, ptx::elected() && await_first_store(state));
     float* target = args.dq_of(rows, Shared::kSize);
-    if (rows.count >= kWarpRows && ptx::elected()) {
-      ptx::order_copies();
-      ptx::send_floats(target, shared.dq(step),
-                       rows.count / kWarpRows * kWarpRows * Shared::kSize * sizeof(float), adds);
-    }
+    if (rows.count >= kWarpRows && ptx::elected())
+      send_whole_rows<Shared>(target, shared.dq(step), rows.count, adds);
     if (rows.count % kWarpRows != 0)
-      send_last_rows<Shared::kSize>(target, shared.dq(step), rows.count, adds);
+      send_last_rows<Shared>(target, shared.dq(step), rows.count, adds);
     if (ptx::elected()) {
       ptx::await_sources_read();
       shared.dq_writers.sent.of(step).arrive();
       if (ordered || !adds) ptx::await_targets_written();
       if (!ordered && !adds) ptx::publish_value(state, kStored);
     }
-    order.pass(args, 0);
+    order.pass(args, flag);
     if (args.converts_dq_early) counts.note(args.dq_flags_of(order.slot()) + kAdditionsWord);
   }
   if (ptx::elected()) ptx::await_targets_written();

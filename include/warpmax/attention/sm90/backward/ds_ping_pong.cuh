@@ -34,7 +34,7 @@ class PingPongDs {
                                  : kOptions == kAnyOptions       ? kAfterP
                                  : (kOptions & kChangesScores) != 0 ? kAfterS
                                                                  : kAfterRules;
-    constexpr int kBiasKeys = kOptions == kAnyOptions ? 16 : Shared::kKeys;
+    constexpr int kBiasKeys = kOptions == kAnyOptions ? 32 : Shared::kKeys;
     constexpr bool kBothRun = kDpStart <= kAfterRules;
     const Tiles tiles(shared_, step_, flags, first_row());
     typename Tiles::Scores p;   // S, and then P
@@ -69,7 +69,7 @@ class PingPongDs {
     rules.find_ds(p, ds, terms);
     rules.pass_through_options(ds, tiles.derivatives());
     typename Tiles::Pairs rounded_ds;
-    if constexpr ((kOptions & kStagedBias) != 0) tiles.await_dbias_added(args_);
+    if constexpr ((kOptions & (kStagedBias | kAnyOptions)) != 0) tiles.await_dbias_added(args_);
     tiles.write_ds(ds, rounded_ds);
 
     // dQ = dS·K

@@ -41,7 +41,7 @@ class PipelinedDs {
     using enum DqLeaves;
     constexpr bool kGeneral = kOptions == kAnyOptions;
     constexpr bool kHasBias = (kOptions & kStagedBias) != 0;
-    constexpr int kBiasKeys = kGeneral ? 16 : Shared::kKeys / 2;
+    constexpr int kBiasKeys = kGeneral ? 32 : Shared::kKeys / 2;
     constexpr int kStages = Shared::stages(kHasBias || kGeneral);
     constexpr bool kChanges = (kOptions & kChangesScores) != 0;
     constexpr bool kKeepsDerivatives = (kOptions & (kAnyOptions | kTransform)) != 0;
@@ -98,7 +98,7 @@ class PipelinedDs {
     rules.find_ds(p, ds, terms);
     rules.pass_through_options(ds, tiles.derivatives());
     typename Tiles::Pairs rounded_ds;
-    if constexpr (kHasBias) tiles.await_dbias_added(args_);
+    if constexpr (kHasBias || kGeneral) tiles.await_dbias_added(args_);
     tiles.write_ds(ds, rounded_ds);
     if (!kHasSlack || (flags & kEndsItem) != 0) shared_.ds_written.arrive(step_);
     dq_.offer(step_);

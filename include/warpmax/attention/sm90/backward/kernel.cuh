@@ -8,6 +8,7 @@
 #include "warpmax/attention/sm90/backward/ds_ping_pong.cuh"
 #include "warpmax/attention/sm90/backward/ds_pipelined.cuh"
 #include "warpmax/attention/sm90/backward/producer.cuh"
+#include "warpmax/ptx/early_start.cuh"
 
 namespace warpmax::attention::sm90::backward {
 
@@ -38,8 +39,9 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
   static_assert(sizeof(Shared) <= 227 * 1024);
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const bool has_dbias_writer = DbiasWriter<Traits>::is_needed(args, maps.bias_rows);
+  const bool has_dbias_writer = Traits::kGeneral && args.has_dbias_writer;
   if (threadIdx.x == 0) shared.init_barriers(has_dbias_writer);
+  ptx::await_last_kernel();
   if constexpr (Shared::kHasPartner) {
     __cluster_barrier_arrive();
     __cluster_barrier_wait();  // both blocks' barriers exist

@@ -5,7 +5,7 @@
 //   a dS warpgroup   S = Q·Kᵀ,  P = exp(S − lse),  dP = dO·Vᵀ,  dS = P ∘ (dP − Δ),  dQ = dS·K
 //   dKV warpgroups   dV += Pᵀ·dO and dK += dSᵀ·Q, which stay in their registers
 //   a dQ writer      adds dQ to its accumulator in global memory
-//   the dBias writer adds dS to the gradient of a staged bias
+//   the dBias writer adds dS to the gradient of a bias
 //
 // Where the last is not needed, its warp converts finished tiles of dQ, and follows no steps.
 //
@@ -105,6 +105,8 @@ struct PartnerState {
   StepEvent read;
 };
 
+struct Absent {};
+
 template <class Traits>
 struct Pipeline {
   static constexpr int kRows = Traits::kRows;
@@ -122,7 +124,7 @@ struct Pipeline {
   static constexpr int kWarpgroupRegisters = 160;
   static constexpr int kProducerRegisters = 32;
   // With no room to stage dQ in, the dS warpgroup adds it itself.
-  static constexpr int kDqWriters = kHasPartner ? 0 : 2;
+  static constexpr int kDqWriters = has_dq_writers(kSize) ? 2 : 0;
 
   static constexpr int kPanels = ceil_div(kSize, kPanelColumns);
   static constexpr int kValuePanels = ceil_div(Traits::kValueSize, kPanelColumns);
@@ -131,7 +133,7 @@ struct Pipeline {
   static constexpr bool kRepeatsKeys = kHasPartner && kDqColumns % kPanelColumns != 0;
   static constexpr int kKeyPanelBytes = kKeys * kRowBytes;
   static constexpr int kBiasPanels = Traits::kGeneral ? kKeys / kPanelColumns : 0;
-  static constexpr int kDqBytes = kDqWriters > 0 ? kRows* kSize * sizeof(float) : 0;
+  static constexpr int kDqBytes = kDqWriters > 0 ? kRows* kDqColumns * sizeof(float) : 0;
   using Scores = mma::SharedTile<typename Traits::T, kRows, kKeys>;
 
   struct Stage {
@@ -173,9 +175,9 @@ struct Pipeline {
     return sizeof(Stage) + (has_bias ? kBiasPanels * kRows * kRowBytes : 0);
   }
 
-  // DqProduct::hand_over() says why a block without dQ writers has no more than two.
+  // Partners keep step with each other, so they have no use for more than two.
   static WARPMAX_INLINE constexpr int stages(bool has_bias) {
-    return smaller(kPoolBytes / stage_bytes(has_bias), kDqWriters > 0 ? kSlots : kSlots - 2);
+    return smaller(kPoolBytes / stage_bytes(has_bias), kHasPartner ? 2 : kSlots);
   }
 
   static WARPMAX_INLINE constexpr bool has_second_key_slot(bool has_bias) {
@@ -209,11 +211,9 @@ struct Pipeline {
   StepEvent p_written;
   StepEvent ds_written;
   StepEvent dbias_added;
-  // A block has dQ writers or a partner, and shared memory has no room for both.
-  union {
-    DqWriterState dq_writers;
-    PartnerState partner;
-  };
+  // Shared memory has no room for what a block does not use.
+  [[no_unique_address]] std::conditional_t<(kDqWriters > 0), DqWriterState, Absent> dq_writers;
+  [[no_unique_address]] std::conditional_t<kHasPartner, PartnerState, Absent> partner;
 
   // Which of the partners this block is.
   static WARPMAX_DEVICE int part() { return kHasPartner ? __clusterRelativeBlockRank() : 0; }
@@ -231,7 +231,8 @@ struct Pipeline {
       partner.claimed.init(1);
       partner.wrote.init(4);
       partner.read.init(4);
-    } else {
+    }
+    if constexpr (kDqWriters > 0) {
       dq_writers.staged.init(4);
       dq_writers.sent.init(1);
     }

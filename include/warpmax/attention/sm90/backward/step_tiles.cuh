@@ -70,7 +70,7 @@ class StepTiles {
 
   // From this warpgroup's last dS.
   WARPMAX_DEVICE void await_dbias_added(const BackwardArgs& args) const {
-    if (args.adds_bias_gradient) shared_.dbias_added.await(step_ - Shared::kDsWarpgroups);
+    if (args.has_dbias_writer) shared_.dbias_added.await(step_ - Shared::kDsWarpgroups);
   }
 
   WARPMAX_DEVICE void write_ds(const Scores& ds, Pairs& pairs) const {
@@ -99,9 +99,9 @@ class StepTiles {
 // Leaves a step's dQ for its writer.
 template <class Traits>
 WARPMAX_DEVICE void stage_dq(Pipeline<Traits>& shared, uint32_t step, int first_row, int lane,
-                             const Fragment<float, Traits::kHeadSize>& dq) {
+                             const Fragment<float, Pipeline<Traits>::kDqColumns>& dq) {
   shared.dq_writers.sent.await(step - shared.kDsWarpgroups);
-  DqRows(shared.dq(step), Traits::kHeadSize, first_row, 0, lane).write(dq);
+  DqRows(shared.dq(step), shared.kDqColumns, first_row, 0, lane).write(dq);
   shared.dq_writers.staged.arrive(step);
 }
 

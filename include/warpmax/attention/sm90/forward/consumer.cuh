@@ -25,8 +25,7 @@ class Consumer {
 
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
-    if (options != kAnyOptions || Traits::kHeadSize < 128) return 64;
-    return kHasSpareRegisters ? 32 : 16;
+    return options != kAnyOptions || kHasSpareRegisters ? 64 : 32;
   }
 
  public:
@@ -36,10 +35,7 @@ class Consumer {
 
   WARPMAX_DEVICE void run() {
     if (group() == Shared::kConsumers - 1) pass_ping_pong();
-    for (KeyTile tile = await_step(); !tile.is(kEndsStream); tile = await_step()) {
-      take_any_step(tile);
-      if (tile.is(kOrdinaryFollows)) take_ordinary_steps();
-    }
+    take_all_steps();
 
     await_ping_pong();
     multiply_values();
@@ -49,30 +45,31 @@ class Consumer {
   }
 
  private:
-  // Few features leave the options most of the time, so there dropout and a bias have steps of
-  // their own.
-  WARPMAX_DEVICE void take_any_step(KeyTile tile) {
-    if constexpr (Traits::kGeneral && Traits::kHeadSize <= 64) {
-      const Options options = options_of(args_, bias_rows_ != 0);
-      if (options == (kMask | kDropout)) return take_step<kMask | kDropout>(tile);
-      if (options == (kMask | kStagedBias)) return take_step<kMask | kStagedBias>(tile);
+  // The usual sets of options have loops of their own.
+  WARPMAX_DEVICE void take_all_steps() {
+    if constexpr (Traits::kGeneral && kHasSpareRegisters) {
+      switch (options_of(args_, bias_rows_ != 0) & ~kMask) {
+        case kDropout: return take_steps<kMask | kDropout>();
+        case kStagedBias: return take_steps<kMask | kStagedBias>();
+        case kTransform: return take_steps<kMask | kTransform>();
+        case kPositionTerm: return take_steps<kMask | kPositionTerm>();
+        default: break;
+      }
     }
-    take_step<kOptions>(tile);
+    take_steps<kOptions>();
   }
 
-  // Runs of wholly visible tiles, if they have a loop of their own.
-  WARPMAX_DEVICE void take_ordinary_steps() {
-    if constexpr (!Traits::kGeneral) {
-      take_ordinary_steps<kNoOptions>();
-    } else if constexpr (kHasSpareRegisters) {
-      const Options options = options_of(args_, bias_rows_ != 0) & ~kMask;
-      if (options == kTransform) return take_ordinary_steps<kTransform>();
-      if (options == kPositionTerm) return take_ordinary_steps<kPositionTerm>();
-      if (options == kDropout) return take_ordinary_steps<kDropout>();
-      if (Shared::kStagesBias && options == kStagedBias) take_ordinary_steps<kStagedBias>();
+  template <Options kStepOptions>
+  WARPMAX_DEVICE void take_steps() {
+    for (KeyTile tile = await_step(); !tile.is(kEndsStream); tile = await_step()) {
+      take_step<kStepOptions>(tile);
+      if constexpr (kStepOptions != kAnyOptions) {
+        if (tile.is(kOrdinaryFollows)) take_ordinary_steps<kStepOptions & ~kMask>();
+      }
     }
   }
 
+  // A run of wholly visible tiles.
   template <Options kStepOptions>
   WARPMAX_DEVICE void take_ordinary_steps() {
     KeyTile tile;
