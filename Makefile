@@ -58,6 +58,8 @@ benchmark: build needs-benchmark
 	$(call step,Benchmarking attention)
 	$(python) -m benchmarks.attention forward $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention backward $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.attention.models $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.attention.random_shapes $(BENCHMARK_ARGS)
 	$(call step,Benchmarking training steps)
 	$(python) -m benchmarks.training $(BENCHMARK_ARGS)
 

@@ -8,6 +8,9 @@ import pytest
 from benchmarks import results
 
 NAMES = [
+    "attention_contention_cuda",
+    "attention_models_cuda",
+    "attention_random_cuda",
     "loss_cpu",
     "loss_cuda",
     "megatron_cuda",

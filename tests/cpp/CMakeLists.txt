@@ -7,7 +7,7 @@ if(NOT GTest_FOUND)
 endif()
 
 add_executable(warpmax_tests
-  attention_plan_test.cpp core_test.cpp dropout_test.cpp softmax_plan_test.cpp)
+  attention_fragment_test.cpp attention_plan_test.cpp core_test.cpp dropout_test.cpp softmax_plan_test.cpp)
 target_link_libraries(warpmax_tests PRIVATE warpmax_headers GTest::gtest_main)
 if(WARPMAX_WITH_CUDA)
   target_sources(warpmax_tests PRIVATE c_api_errors_test.cpp c_api_test.cpp released_c_api_test.cpp

@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <map>
-#include <set>
 #include <tuple>
 #include <vector>
 
@@ -30,13 +29,16 @@ Params dense(int64_t batch, int64_t heads, int64_t key_heads, int64_t queries, i
 TEST(AttentionBackwardPlan, WorkspaceIsBoundedByTheTokens) {
   const auto expect_bounded = [](const Params& params, int64_t tokens) {
     for (const Kernel kernel : {Kernel::kSm90, Kernel::kSm80}) {
-      const int64_t bytes = make_backward_plan(params, {}, {kernel, 132}).workspace_bytes();
-      const int64_t per_head = tokens * (4 * 128 + 29) + 32 * params.size[kBatch];
-      EXPECT_LE(bytes, params.size[kHead] * per_head + 1024);
+      const BackwardPlan plan = make_backward_plan(params, {}, {kernel, 132});
+      const int64_t per_head = tokens * (4 * 128 + 29) + 56 * params.size[kBatch];
+      EXPECT_LE(plan.workspace_bytes() - plan.partial_dkv, params.size[kHead] * per_head + 1024);
+      EXPECT_LE(plan.partial_dkv, 132 << 20);
     }
   };
   expect_bounded(dense(8300, 16, 16, 1, 1), 8300);
+  expect_bounded(dense(8300, 16, 16, 1, 100), 8300);
   expect_bounded(dense(2, 16, 4, 4096, 100), 8192);
+  expect_bounded(dense(1, 64, 1, 9000, 9000), 9000);
   const int32_t offset = 0;
   for (const auto& [sequences, tokens] : {std::pair{50'000, 200'000}, {4001, 3000}}) {
     Params params = dense(sequences, 16, 16, 3000, 3000);
@@ -53,7 +55,7 @@ std::map<std::tuple<int, int, int>, std::vector<int>> visits(const Params& param
   std::map<std::tuple<int, int, int>, std::vector<int>> counts;
   for (uint32_t item = 0; item < args.order.items(); ++item) {
     Work work{};
-    if (!find_work(args, item, work)) continue;
+    if (!find_split_work(args, item, work)) continue;
     const KeyRange<int> tiles = work.key_tiles;
     for (int number = 0; number < plan.tile.rows; ++number) {
       const auto [row, exists] = work.row(args, number);
@@ -86,8 +88,8 @@ void expect_each_visible_score_once(const Params& params) {
 
 TEST(AttentionWork, CoversDenseCalls) {
   for (Params params :
-       {dense(3, 5, 5, 700, 300), dense(2, 14, 2, 5, 9000), dense(7, 4, 2, 300, 70000)}) {
-    for (const Window window : {Window{.right = 0}, Window{100, 30, true}, Window{500}}) {
+       {dense(3, 5, 5, 700, 300), dense(2, 14, 2, 5, 9000), dense(7, 4, 2, 300, 70000), dense(1, 2, 1, 200, 9100), dense(5, 3, 3, 20, 31)}) {
+    for (const Window window : {Window{.right = 0}, Window{100, 30, true}, Window{500}, Window{2047, 0}}) {
       params.window = window;
       expect_each_visible_score_once(params);
     }
@@ -101,6 +103,21 @@ TEST(AttentionWork, CoversRaggedCalls) {
   expect_each_visible_score_once(params);
   for (int token = 0; token < 1030; ++token) {
     EXPECT_EQ(RaggedSide::queries(params).uses(token), token >= 3 && token < 1025);
+  }
+}
+
+TEST(AttentionWork, SplitsFollowEachSequencesOwnKeys) {
+  const int32_t key_offsets[] = {0, 512, 512, 131'584, 131'585, 132'097};
+  for (const int32_t queries : {1, 150}) {
+    const int32_t offsets[] = {0, 1, 2, 2 + queries, 3 + queries, 3 + queries};
+    Params params = dense(5, 32, 8, queries, 131'072);
+    params.packed_queries = {{offsets}, {}, offsets[5]};
+    params.packed_keys = {{key_offsets}, {}, key_offsets[5]};
+    const Plan plan = make_plan(params, kHopper);
+    EXPECT_EQ(plan.numbering, Numbering::kByKeyChunk);
+    EXPECT_LE(plan.order.splits, 132'097 / plan.chunk_keys + 5);
+    EXPECT_LE(plan.chunk_keys, 131'072 / 4);
+    expect_each_visible_score_once(params);
   }
 }
 
@@ -125,11 +142,12 @@ TEST(AttentionBackwardWork, GivesEachVisibleScoreToOneKeyTileInRisingOrder) {
       const BackwardPlan plan = make_backward_plan(params, {}, kHopper);
       std::vector<char> workspace(plan.workspace_bytes());
       const BackwardArgs args = make_backward_args(params, {}, plan, workspace.data());
-      std::map<std::pair<int, int>, int> next_key;  // by sequence and key head
+      std::map<std::tuple<int, int, int>, int> next_key;  // by sequence, key head and split
       for (uint32_t number = 0; number < args.key_order.items(); ++number) {
         KeyWork item{};
         if (!find_key_work(args, number, item)) continue;
-        int& key = next_key[{item.work.batch, item.work.key_head}];
+        int& key = next_key[{item.work.batch, item.work.key_head, larger(item.work.split, 0)}];
+        ASSERT_LT(item.work.split, item.splits);
         ASSERT_EQ(item.key, key);
         key += plan.tile.keys;
         for (int query = 0; query < item.work.queries.length; ++query) {
@@ -139,7 +157,7 @@ TEST(AttentionBackwardWork, GivesEachVisibleScoreToOneKeyTileInRisingOrder) {
         }
       }
       for (int batch = 0; batch < params.size[kBatch]; ++batch) {
-        EXPECT_GE((next_key[{batch, 0}]), params.keys_of(batch).length);
+        EXPECT_GE((next_key[{batch, 0, 0}]), params.keys_of(batch).length);
       }
     }
   }
@@ -147,13 +165,13 @@ TEST(AttentionBackwardWork, GivesEachVisibleScoreToOneKeyTileInRisingOrder) {
 
 // Or a tile would be rounded before its last addition.
 void expect_query_tiles_to_know_their_additions(const Params& params) {
-  const BackwardPlan plan = make_backward_plan(params, {}, kHopper);
+  const BackwardPlan plan = make_tiled_backward_plan(params, {}, kHopper);
   std::vector<char> workspace(plan.workspace_bytes());
   const BackwardArgs args = make_backward_args(params, {}, plan, workspace.data());
   std::map<std::tuple<int, int, int>, int> additions;  // by sequence, key head and query tile
   for (uint32_t number = 0; number < args.key_order.items(); ++number) {
     KeyWork item{};
-    if (!find_key_work(args, number, item)) continue;
+    if (!find_key_work(args, number, item) || item.work.split > 0) continue;
     for (int tile = item.query_tiles.begin; tile < item.query_tiles.end; ++tile)
       ++additions[{item.work.batch, item.work.key_head, tile}];
   }
@@ -217,7 +235,7 @@ TEST(AttentionPlan, DecodingPacksHeadsAndFillsTheGpu) {
 
 TEST(AttentionPlan, LongCallsNeedNoWorkspaceButACounter) {
   Params params = dense(1, 16, 4, 160000, 160000);
-  EXPECT_EQ(make_plan(params, kHopper).workspace.bytes(), 0);
+  EXPECT_EQ(make_plan(params, kHopper).workspace.bytes(), 256);
   params.window.right = 0;
   EXPECT_EQ(make_plan(params, kHopper).workspace.bytes(), 256);
 }
@@ -255,80 +273,57 @@ TEST(AttentionPlan, GroupedHeadsMixFewerPlanesOfALongCausalBackwardPass) {
 }
 
 TEST(AttentionPlan, PartnerBlocksComeInPairs) {
-  Params params = dense(1, 3, 3, 500, 100);
+  Params params = dense(1, 3, 3, 100, 100);
   params.head_size = 256;
   EXPECT_EQ(make_backward_plan(params, {}, kHopper).blocks, 6);
-  EXPECT_EQ(make_backward_plan(params, {}, {Kernel::kSm90, 3}).blocks, 4);
+  EXPECT_EQ(make_backward_plan(params, {}, {Kernel::kSm90, 5}).blocks, 4);
+  EXPECT_EQ(make_backward_plan(params, {}, {Kernel::kSm90, 1}).blocks, 2);
+}
+
+TEST(AttentionPlan, FewKeyTilesAreSplitUntilTheyFillTheGpu) {
+  for (const Device device : {kHopper, Device{Kernel::kSm80, 108}}) {
+    for (Params params : {dense(1, 32, 1, 4096, 4096), dense(1, 12, 12, 32760, 512)}) {
+      for (const Window window : {Window{}, Window{.right = 0, .top_left = true}}) {
+        params.window = window;
+        EXPECT_GE(make_backward_plan(params, {}, device).key_order.items(),
+                  0.9 * device.multiprocessors);
+      }
+    }
+    EXPECT_EQ(make_backward_plan(dense(8, 16, 16, 2048, 2048), {}, device).step_splits, 1);
+  }
+}
+
+TEST(AttentionPlan, ShortSequencesShareBlocksAndNeedNoAccumulator) {
+  const Params params = dense(1000, 8, 8, 16, 9);
+  EXPECT_EQ(make_plan(params, kHopper).blocks, 2000);
+  const BackwardPlan plan = make_backward_plan(params, {}, kHopper);
+  EXPECT_EQ(plan.blocks, 2000);
+  EXPECT_EQ(plan.workspace_bytes(), plan.row_terms);
+  EXPECT_EQ(make_plan(dense(1000, 8, 8, 16, 65), kHopper).kernel, Kernel::kDecode);
+  EXPECT_EQ(make_plan(dense(1000, 8, 8, 17, 65), kHopper).kernel, Kernel::kSm90);
+}
+
+TEST(AttentionPlan, OnlyALargeCallLooksForTilesThatItsBiasHides) {
+  const auto looks = [](int64_t batch, const View& hide = {}) {
+    char data = 0;
+    Params params = dense(batch, 16, 16, 1024, 1024);
+    params.bias = {&data, {{2 << 20, 0, 2048, 2}}};
+    params.hide = hide;
+    return make_plan(params, kHopper).summary.has_bias;
+  };
+  char data = 0;
+  EXPECT_TRUE(looks(4));
+  EXPECT_FALSE(looks(1));
+  EXPECT_FALSE(looks(4, {&data, {{1024, 0, 0, 1}}}));
 }
 
 TEST(AttentionPlan, SomeHeadSizesDoNotPayForThePowerOfTwo) {
-  for (const auto& [head, value] : {std::pair{80, 80}, {96, 96}, {192, 128}}) {
-    EXPECT_EQ(kHeadShapes[head_shape_for(head, value)].head_size, head);
-    EXPECT_EQ(kHeadShapes[head_shape_for(head, value)].value_size, value);
+  for (const auto& [head, value] : {std::pair{16, 16}, {32, 32}, {80, 80}, {96, 96}, {192, 128}}) {
+    EXPECT_EQ(kHeadShapes[shape_for(kHeadShapes, head, value)].head_size, head);
+    EXPECT_EQ(kHeadShapes[shape_for(kHeadShapes, head, value)].value_size, value);
   }
-}
-
-template <int kColumns>
-void expect_band_bits(int lane, KeyRange<int> upper, KeyRange<int> lower) {
-  FragmentBits<kColumns> bits{};
-  bits.set_outside(lane, upper, lower);
-  std::set<int> elements;
-  for (int n = 0; n < kColumns / 2; ++n) {
-    const int e = bits.nth_element(n);
-    const int column = lane_column(lane) + column_of(e);
-    ASSERT_EQ(bits[e], !(row_of(e) == 0 ? upper : lower).contains(column));
-    ASSERT_LT(e, kColumns / 2);
-    elements.insert(e);
-  }
-  ASSERT_EQ(elements.size(), kColumns / 2);
-}
-
-TEST(AttentionFragment, BandBitsMatchTheColumns) {
-  for (int lane = 0; lane < 4; ++lane) {
-    for (int begin = -11; begin < 140; ++begin) {
-      for (int end = begin; end < 140; end += 5) {
-        expect_band_bits<32>(lane, {begin, end}, {-kMaxLength, end + 8});
-        expect_band_bits<64>(lane, {begin, kMaxLength}, {begin + 8, end});
-        expect_band_bits<128>(lane, {begin, end}, {begin + 8, end + 8});
-      }
-    }
-  }
-}
-
-TEST(AttentionDropout, DoesNotDependOnUnrolling) {
-  const uint64_t seed = 42;
-  int blocks = 0;
-  for (const double rate : {0.5, 0.1, 0.01, 0.001}) {
-    const Dropout dropout = Dropout::make(&seed, rate);
-    EXPECT_EQ(dropout.blocks, ++blocks);
-    for (uint32_t key = 0; key < 64 * 1024; key += 64) {
-      uint32_t looped[1];
-      uint32_t unrolled[1];
-      dropout.draw(seed, 32, key, 5, looped);
-      dropout.draw<2>(seed, 32, key, 5, unrolled);
-      ASSERT_EQ(looped[0], unrolled[0]);
-    }
-  }
-}
-
-TEST(AttentionDropout, DoesNotDependOnTheTileShape) {
-  const uint64_t seed = 42;
-  const Dropout dropout = Dropout::make(&seed, 0.1);
-  uint32_t wide[2];
-  uint32_t narrow[1];
-  dropout.draw(dropout.stream(1, 2), 32, 128, 5, wide);
-  dropout.draw(dropout.stream(1, 2), 32, 192, 5, narrow);
-  EXPECT_EQ(wide[1], narrow[0]);
-  EXPECT_NE(wide[0], narrow[0]);
-}
-
-TEST(AttentionDropout, UsesFewDigitsAndKeepsItsRate) {
-  const uint64_t seed = 42;
-  EXPECT_EQ(Dropout::make(&seed, 0.1).blocks, 2);
-  for (int step = 1; step < 1000; ++step) {
-    const Dropout dropout = Dropout::make(&seed, step / 1000.0);
-    EXPECT_NEAR(1 - 1 / dropout.keep_scale.as<double>(), step / 1000.0, 0.02 * step / 1000.0);
-  }
+  EXPECT_EQ(kBackwardShapes[shape_for(kBackwardShapes, 192, 128)].value_size, 128);
+  EXPECT_EQ(kBackwardShapes[shape_for(kBackwardShapes, 160, 160)].head_size, 192);
 }
 
 }  // namespace

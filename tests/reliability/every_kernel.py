@@ -23,6 +23,7 @@ ROW_VECTORS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 288, 2048]
 LARGEST_CLUSTER_KEYS = 131_072  # longer rows are streamed
 BACKWARD_SIZES = (32, 64, 96, 128, 192, 256)
 SHORT_SIZES = (32, 64, 128)
+DECODE_SIZES = (32, 64, 128, 256)
 
 
 @functools.cache
@@ -143,7 +144,9 @@ def attention_calls(device, dtype):
         ragged_calls(device, dtype, sizes, *offsets)
     for size in (16, 32, 64):  # their shorter tile
         dense_calls(device, dtype, 1, 100, 136, 1, 1, (size, size), [False])
-    dense_calls(device, dtype, 1, 2, 2504, 8, 2, (128, 128), [False])  # packed heads, split keys
+    for size in DECODE_SIZES:
+        dense_calls(device, dtype, 1, 2, 1000, 8, 2, (size, size), [False])
+    dense_calls(device, dtype, 1, 9, 2504, 8, 2, (64, 64), [False])  # packed heads, split keys
     for size in (64, 128, 256):  # split steps
         dense_calls(device, dtype, 1, 520, 136, 4, 1, (size, size), [True])
     offsets = torch.tensor([0, 2, 2, 3, 4]), torch.tensor([0, 2900, 2910, 2910, 3000])
@@ -158,7 +161,7 @@ def short_calls(device, dtype):
         offsets = torch.tensor([2, 40, 40, 41, 338]), torch.tensor([0, 15, 59, 300, 300])
         ragged_calls(device, dtype, (size, size), *offsets, longest=(60, 50))
     # Runs of sequences that share a bias's gradient, and the splits of a repeatable one.
-    grad, qkv = tokens(device, dtype, [50 * blocks + 1], 5, 5, 1, 1, (32, 32))
+    grad, qkv = tokens(device, dtype, [40 * blocks + 1], 5, 5, 1, 1, (32, 32))
     for deterministic in (False, True):
         bias = numbers(5, 5, device=device, dtype=dtype)
         launch(warpmax.attention, grad, **qkv, bias=bias, deterministic=deterministic)

@@ -14,7 +14,7 @@ import attention_accuracy
 import every_kernel
 import torch
 from accuracy import HALF_TYPES
-from every_kernel import BACKWARD_SIZES, SHORT_SIZES, WIDE_TYPES, loop_options, on_sm80
+from every_kernel import BACKWARD_SIZES, DECODE_SIZES, SHORT_SIZES, WIDE_TYPES, loop_options, on_sm80
 from random_cases import TUNED_SIZES
 
 import warpmax
@@ -127,8 +127,9 @@ def attention_calls(device, dtype, check, all_loops=True):
 
     for size in (16, 32, 64) if tuned else []:  # their shorter tile
         _dense(check, _tokens(device, dtype, planes, 100, 264, 4, 4, (size, size)), {})
-    decoding = _tokens(device, dtype, max(planes // 16, 1), 2, 2504, 8, 2, (128, 128))
-    _dense(check, decoding, {})  # packed heads and split keys
+    for queries, size in [(9, 64), *((2, size) for size in DECODE_SIZES)]:  # split keys
+        for batch, keys in ((max(planes // 16, 1), 2504), (2 * planes, 300)):
+            _dense(check, _tokens(device, dtype, batch, queries, keys, 8, 2, (size, size)), {})
     for size in (64, 128, 256) if tuned else [64]:  # a key tile's steps are split
         few_keys = _tokens(device, dtype, max(planes // 44, 1), LONG, LONG, 8, 1, (size, size))
         for options in ({}, {"causal": True, "deterministic": True}):

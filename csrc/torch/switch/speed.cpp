@@ -2,6 +2,7 @@
 #include "back_end.h"
 #include "checks.h"
 #include "switch/calls.h"
+#include "warpmax/attention/plan/tile_shapes.h"
 #ifdef WARPMAX_WITH_CUDA
 #include "warpmax/attention/cuda.h"
 #endif
@@ -10,11 +11,10 @@ namespace warpmax::ops {
 namespace {
 
 // Attention.
-constexpr int64_t kFewestTokens = 192;  // shorter sequences leave most of a tile empty
-constexpr int64_t kSmallestHead = 40;   // narrower ones are padded to 64
-constexpr int64_t kTileTokens = 128;    // about what one block takes at a time
-constexpr int64_t kFewestTilesPerBlock = 2;
-constexpr int64_t kFewestProducts = int64_t{1} << 32;  // with fewer, the host's time decides
+constexpr int64_t kFewestTokens = 128;  // unless a sequence is short; fewer leave a tile half empty
+// With less of both kinds of work, the host's time decides.
+constexpr int64_t kFewestProducts = int64_t{1} << 32;
+constexpr int64_t kFewestQueryNumbers = 1 << 24;
 // Softmax.
 constexpr int64_t kShortestRow = 64;
 constexpr int64_t kLongestRow = 131072;
@@ -34,19 +34,14 @@ int hopper_multiprocessors([[maybe_unused]] at::Device device) {
   return 0;
 }
 
-bool suits_a_tile(const SdpaCall& call) {
+bool suits_a_kernel(const SdpaCall& call) {
   const c10::SymInt size = call.query.sym_size(3);
-  // The backward pass rounds a size above 128 up to 256.
-  const bool fills_a_head = known_at_least(128, size) || known_equal(size, 256);
-  return known_at_least(size, kSmallestHead) && fills_a_head && known_equal(size % 8, 0) &&
-         known_equal(size, call.value.sym_size(3)) &&
-         known_at_least(call.query.sym_size(2), kFewestTokens) &&
-         known_at_least(call.key.sym_size(2), kFewestTokens);
-}
-
-bool fills_the_gpu(const Tensor& tokens, int multiprocessors) {
-  return known_at_least(tokens.sym_size(0) * tokens.sym_size(1) * tokens.sym_size(2),
-                        kTileTokens * kFewestTilesPerBlock * multiprocessors);
+  const c10::SymInt queries = call.query.sym_size(2);
+  const c10::SymInt keys = call.key.sym_size(2);
+  if (!known_equal(size % 8, 0) || !known_equal(size, call.value.sym_size(3))) return false;
+  const bool is_short = known_at_least(attention::kShortTokens, queries) &&
+                        known_at_least(attention::kShortTokens, keys) && known_at_least(128, size);
+  return is_short || (known_at_least(queries, kFewestTokens) && known_at_least(keys, kFewestTokens));
 }
 
 }  // namespace
@@ -54,15 +49,14 @@ bool fills_the_gpu(const Tensor& tokens, int multiprocessors) {
 Verdict by_speed(const SdpaCall& call) {
   if (!call.query.is_cuda()) return Verdict::kDevice;
   if (call.query.element_size() != 2) return Verdict::kType;
-  if (!suits_a_tile(call)) return Verdict::kShape;
-  const int multiprocessors = hopper_multiprocessors(call.query.device());
-  if (multiprocessors == 0) return Verdict::kDevice;
-  // The forward pass shares out the queries, and the backward pass the keys. Whether one will
-  // follow is not asked, as a checkpointed layer must take the same route in both of its runs.
-  const bool fills = fills_the_gpu(call.query, multiprocessors) &&
-                     fills_the_gpu(call.key, multiprocessors) &&
-                     known_at_least(call.query.sym_numel() * call.key.sym_size(2), kFewestProducts);
-  return fills ? Verdict::kTaken : Verdict::kTooFewTiles;
+  if (!suits_a_kernel(call)) return Verdict::kShape;
+  if (hopper_multiprocessors(call.query.device()) == 0) return Verdict::kDevice;
+  // Whether a backward pass will follow is not asked, as a checkpointed layer must take the same
+  // route in both of its runs.
+  const c10::SymInt numbers = call.query.sym_numel();
+  const bool is_large = known_at_least(numbers, kFewestQueryNumbers) ||
+                        known_at_least(numbers * call.key.sym_size(2), kFewestProducts);
+  return is_large ? Verdict::kTaken : Verdict::kTooFewTiles;
 }
 
 Verdict by_speed(const SoftmaxAlong& call) {

@@ -65,16 +65,16 @@ class SharedTile {
     }
   }
 
-  // Starts a warp's copy of 16 rows. source(row) is where one of them is, or null for zeros.
-  template <class Source>
-  WARPMAX_DEVICE void load_warp_rows(int first_row, int columns, Source source) {
-    const int lane = fresh_lane_index();
+  // The same for a warp's 16 rows.
+  WARPMAX_DEVICE void load_warp_rows(int first_row, const char* source, int64_t stride, int rows,
+                                     int columns) {
+    constexpr int kAtOnce = kLanes / kRowThreads;
+    const int lane = lane_index();
+    const int first = lane / kRowThreads;
+    source += first * stride;
     WARPMAX_UNROLL
-    for (int first = 0; first < kWarpRows; first += kLanes / kRowThreads) {
-      const int row = first + lane / kRowThreads;
-      const char* address = source(row);
-      load_row(lane, first_row + row, address, address != nullptr ? columns : 0);
-    }
+    for (int row = 0; row < kWarpRows; row += kAtOnce, source += kAtOnce * stride)
+      load_row(lane, first_row + first + row, source, first + row < rows ? columns : 0);
   }
 
   // 16 x 16 elements, as four matrices that run down and then across, or across and then down.
@@ -129,8 +129,7 @@ class SharedTile {
 template <class T, int kRows, int kTileKeys, int kKeys, int kHeadSize, int kParts>
 WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int first_row,
                                   const SharedTile<T, kTileKeys, kHeadSize>& k,
-                                  Fragment<float, kKeys> (&scores)[kParts], int first_key = 0) {
-  const int lane = fresh_lane_index();
+                                  Fragment<float, kKeys> (&scores)[kParts], int first_key = 0, int lane = fresh_lane_index()) {
   WARPMAX_UNROLL
   for (int d = 0; d < kHeadSize; d += 16) {
     uint32_t queries[kParts][4];
@@ -153,8 +152,7 @@ WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int 
 template <class T, int kPairs, int kKeys, int kValueSize, int kParts>
 WARPMAX_DEVICE void multiply_values(const uint32_t (&weights)[kParts][kPairs],
                                     const SharedTile<T, kKeys, kValueSize>& v,
-                                    Fragment<float, kValueSize> (&out)[kParts], int first_key = 0) {
-  const int lane = fresh_lane_index();
+                                    Fragment<float, kValueSize> (&out)[kParts], int first_key = 0, int lane = fresh_lane_index()) {
   WARPMAX_UNROLL
   for (int key = 0; key < 4 * kPairs; key += 16) {
     WARPMAX_UNROLL

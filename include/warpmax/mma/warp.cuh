@@ -28,7 +28,7 @@ WARPMAX_DEVICE T uniform(T value) {
 
 WARPMAX_DEVICE int warp_index() { return uniform(threadIdx.x / kLanes); }
 
-// Between places in shared memory, a word to a lane.
+// Into shared memory, a word to a lane.
 template <class Small>
 WARPMAX_DEVICE void copy_words(const Small& source, Small& target) {
   static_assert(sizeof(Small) <= 4 * kLanes && sizeof(Small) % 4 == 0);

@@ -35,6 +35,11 @@ WARPMAX_DEVICE void clear_dq(const BackwardArgs& args, TileRows rows, int size) 
   for (int i = threadIdx.x; i < rows.count * size / 4; i += blockDim.x) dq[i] = {};
 }
 
+WARPMAX_DEVICE DqTile describe_dq_tile(const BackwardArgs& args, const Work& work) {
+  return {args.grad.q.strides.offset(work.token({work.batch, work.head, work.first_query})),
+          args.rows_of(work), args.slot(work), work.key_tiles.end - work.key_tiles.begin};
+}
+
 // Δ = sum(O ∘ dO), and the rest of each row's terms.
 template <class T>
 __global__ void __launch_bounds__(kMaxRowThreads, 8)
@@ -42,7 +47,10 @@ __global__ void __launch_bounds__(kMaxRowThreads, 8)
   ptx::await_last_kernel();
   if (args.dq_flags != nullptr) clear_counts(args);
   Work work;
-  if (!find_work(args, blockIdx.x, work)) return;
+  const bool exists = find_work(args, blockIdx.x, work);
+  if (args.converts_dq_early && threadIdx.x == 0)
+    args.dq_tiles[blockIdx.x] = exists ? describe_dq_tile(args, work) : DqTile{};
+  if (!exists) return;
   const TileRows rows = args.rows_of(work);
   if (args.dq_accumulator != nullptr && !args.first_stores_dq) clear_dq(args, rows, size);
   const int first_row = threadIdx.x / kLanes * kWarpRows;

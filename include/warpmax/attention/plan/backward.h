@@ -14,6 +14,20 @@ inline constexpr int kConvertedRowsWord = 2;
 // Less than the forward pass's, because the gradients pass through L2 too.
 inline constexpr int64_t kBackwardSectionBytes = kSectionBytes / 2;
 
+// A query tile's rows, among those of the whole call.
+struct TileRows {
+  uint32_t first = 0;
+  int count = 0;
+};
+
+// What the dQ converter needs of a query tile. It has no registers to work that out.
+struct DqTile {
+  int64_t offset;  // of its first row in the gradient of q
+  TileRows rows;
+  uint32_t slot;
+  int key_tiles;  // that add to it; 0 if the item is no tile
+};
+
 // `order` is that of the query tiles, and `head_shape` counts kBackwardShapes or kShortShapes.
 struct BackwardPlan : Plan {
   TileOrder::Sizes key_order;
@@ -27,6 +41,7 @@ struct BackwardPlan : Plan {
   // Byte counts. The first lies before `workspace`, and the others behind it.
   int64_t row_terms = 0;       // kTermBytes per row
   int64_t dq_flags = 0;        // who has added to each tile's dQ
+  int64_t dq_tiles = 0;  // a DqTile for each item of `order`
   int64_t dq_accumulator = 0;  // dQ in fp32, with no rows between sequences
   int64_t partial_dkv = 0;     // dK and then dV in fp32, for each split
   int64_t partial_dbias = 0;
@@ -36,7 +51,7 @@ struct BackwardPlan : Plan {
   constexpr int head_size() const { return kBackwardShapes[head_shape].head_size; }
 
   constexpr int64_t workspace_bytes() const {
-    return workspace.bytes() + row_terms + dq_flags + dq_accumulator + partial_dkv + partial_dbias + shown_before;
+    return workspace.bytes() + row_terms + dq_flags + dq_tiles + dq_accumulator + partial_dkv + partial_dbias + shown_before;
   }
 };
 
@@ -132,9 +147,9 @@ constexpr BackwardPlan make_generic_backward_plan(const Params& params) {
 
 constexpr BackwardPlan make_short_backward_plan(const Params& params, const Gradients& grad,
                                                 const Device& device) {
-  constexpr int64_t kBlocksOfRuns = 12;  // for each multiprocessor: four times what it holds
+  constexpr int64_t kBlocksOfRuns = 8;  // for each multiprocessor, which holds up to four
   BackwardPlan plan;
-  plan_short_tiles(params, false, plan);
+  plan_short_tiles(params, plan);
   const int block_items = kShortTokens / plan.tile.rows;
   if (grad.bias && !grad.deterministic && grad.bias.strides.along[kBatch] == 0 &&
       params.size[kHead] == params.key_heads) {
@@ -164,7 +179,10 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
   if (persistent) {
     plan.blocks = sharing * smaller(plan.blocks, at_once);
     plan.converts_dq_early = has_dq_writers(plan.head_size()) && plan.summary.tiles() == 0 && !grad.bias;
-    if (plan.converts_dq_early) plan.order.section_planes = 1;  // as the planes are finished
+  }
+  if (plan.converts_dq_early) {
+    plan.order.section_planes = 1;  // as the planes are finished
+    plan.dq_tiles = aligned(plan.order.items() * sizeof(DqTile));
   }
   if (persistent || grad.deterministic) plan.workspace.counter = aligned(sizeof(uint32_t));
   if (grad.deterministic) plan.shown_before = aligned(plan.summary.tiles() * sizeof(int));

@@ -6,12 +6,6 @@
 
 namespace warpmax::attention {
 
-// A query tile's rows, among those of the whole call.
-struct TileRows {
-  uint32_t first = 0;
-  int count = 0;
-};
-
 struct BackwardArgs : KernelArgs {
   Gradients grad;
   TileOrder key_order;
@@ -29,6 +23,7 @@ struct BackwardArgs : KernelArgs {
   char* row_terms = nullptr;
   float* dq_accumulator = nullptr;
   int* dq_flags = nullptr;
+  DqTile* dq_tiles = nullptr;  // if converts_dq_early
   View partial_dk;  // fp32, with rows of the kernel's head size; see partial_batch()
   View partial_dv;
   char* partial_dbias = nullptr;
@@ -116,6 +111,7 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.move_to_dq_dk(moves ? keep_scale : 1);
   Carver parts{workspace + plan.row_terms + plan.workspace.bytes()};
   args.dq_flags = parts.take<int>(plan.dq_flags);
+  args.dq_tiles = parts.take<DqTile>(plan.dq_tiles);
   args.dq_accumulator = parts.take<float>(plan.dq_accumulator);
   const int64_t row_bytes = plan.head_size() * sizeof(float);
   const int64_t head_bytes = params.key_tokens() * row_bytes;

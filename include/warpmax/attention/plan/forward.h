@@ -134,10 +134,9 @@ constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) 
 
 constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
+// As many as keep the GPU busy.
 constexpr int64_t resident_blocks(const Device& device, const Plan& plan) {
-  if (plan.kernel == Kernel::kDecode)
-    return int64_t{device.multiprocessors} * (knob(2) ? knob(2) : kDecodeShapes[plan.head_shape].blocks);
-  return int64_t{device.multiprocessors} * (plan.kernel == Kernel::kSm90 ? 1 : 2);
+  return int64_t{device.multiprocessors} * (plan.kernel == Kernel::kSm80 ? 2 : 1);
 }
 
 // Cuts the keys into chunks if a dense call has too few query tiles to fill the GPU.
@@ -201,21 +200,18 @@ constexpr bool has_short_sequences(const Params& params) {
          shape_for(kShortShapes, params.head_size, params.value_size) < kShortShapeCount;
 }
 
-// What both passes of such a call share. Each sequence has its items, even in a ragged batch.
-constexpr void plan_short_tiles(const Params& params, bool packs_heads, Plan& plan) {
+// What both passes of such a call share. Each head of each sequence is an item, even in a ragged batch.
+constexpr void plan_short_tiles(const Params& params, Plan& plan) {
   const int tokens = larger(1 << ceil_log2(larger(params.size[kQuery], params.size[kKey])), kWarpRows);
   plan.kernel = Kernel::kShort;
   plan.head_shape = shape_for(kShortShapes, params.head_size, params.value_size);
   plan.tile = {tokens, tokens};
-  if (packs_heads) plan.packed_heads = choose_packed_heads(params, tokens);
-  plan.order = {.batches = params.size[kBatch],
-                .heads = params.size[kHead] / plan.packed_heads,
-                .tiles = larger<int64_t>(ceil_div(params.size[kQuery], plan.tile_queries()), 1)};
+  plan.order = {params.size[kBatch], params.size[kHead]};
 }
 
 constexpr Plan make_short_plan(const Params& params) {
   Plan plan;
-  plan_short_tiles(params, true, plan);
+  plan_short_tiles(params, plan);
   plan.blocks = ceil_div(plan.order.items(), kShortTokens / plan.tile.rows);
   return plan;
 }
@@ -264,18 +260,22 @@ constexpr void plan_tiles(const Params& params, Kernel kernel, Plan& plan) {
 constexpr Plan make_plan(const Params& params, const Device& device, bool has_workspace = true) {
   if (params.out_rows() == 0 || params.size[kBatch] == 0) return {};
   if (size_of(params.type) > 2) return make_generic_plan(params);
-  if (has_short_sequences(params)) return make_short_plan(params);
+  const bool decodes = has_few_rows(params);
+  const bool grouped = params.size[kHead] > params.key_heads;
+  if (has_short_sequences(params) && !(decodes && grouped)) return make_short_plan(params);
   Plan plan;
   const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
-  if (has_few_rows(params)) {
+  if (decodes) {
     plan_decode_tiles(params, plan);
   } else {
     plan_tiles(params, has_keys ? device.half_kernel : Kernel::kSm80, plan);  // TMA takes no empty tensor
   }
 
+  // A mask makes the items uneven, which more of them even out.
   const int64_t blocks = resident_blocks(device, plan);
+  const int64_t wanted = decodes && params.hide ? 4 * blocks : blocks;
   if (has_workspace && has_keys && !params.tokens_are_a_bound)
-    (params.ragged() ? split_ragged_keys : split_dense_keys)(params, blocks, plan);
+    (params.ragged() ? split_ragged_keys : split_dense_keys)(params, wanted, plan);
   plan.blocks = plan.order.items();
   if (plan.kernel == Kernel::kSm90) plan.blocks = smaller(plan.blocks, blocks);
   if (has_workspace) plan_workspace(params, plan);

@@ -58,8 +58,14 @@ class TileOrder {
       plane = first_planes_.value() + section * section_planes_.value() +
               section_planes_.take_digit(item);
     }
-    const uint32_t fast = fastest_.take_digit(plane);
-    return {batch_fastest_ ? fast : plane, batch_fastest_ ? plane : fast, tiles_ - 1 - item, split};
+    const TileIndex index = this->plane(plane);
+    return {index.batch, index.head, tiles_ - 1 - item, split};
+  }
+
+  // All that there is to an item where a plane has one.
+  WARPMAX_INLINE constexpr TileIndex plane(uint32_t number) const {
+    const uint32_t fast = fastest_.take_digit(number);
+    return {batch_fastest_ ? fast : number, batch_fastest_ ? number : fast, 0, 0};
   }
 
  private:

@@ -123,7 +123,7 @@ WARPMAX_INLINE bool start_tile(const KernelArgs& args, TileIndex index, Work& wo
 // An item of a plan that splits no keys. False for the items of a ragged batch that no tile has.
 WARPMAX_INLINE bool find_work(const KernelArgs& args, uint32_t item, Work& work) {
   TileIndex index = args.order[item];
-  if (args.ragged() && args.numbering == Numbering::kByQueryTile)
+  if (args.numbering == Numbering::kByQueryTile)
     find_sequence(args.packed_queries, args.tile_queries, args.size[kBatch], index);
   return start_tile(args, index, work);
 }

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "warpmax/attention/short/seat.cuh"
-#include "warpmax/attention/tile/gradient_results.cuh"
 #include "warpmax/attention/tile/gradients.cuh"
 #include "warpmax/attention/tile/row_terms.cuh"
 
@@ -32,7 +31,7 @@ struct BackwardTiles {
     for (int key = 0; key < work.keys.length; key += kKeysAtOnce) {
       const TileGradients<T, kKeysAtOnce, kAnyOptions, kKeysAtOnce> rules(
           args, work, seat.first_row, KeyTile::of(args, work, key, kKeysAtOnce));
-      const Own own_ds{ds, seat.row(), key};
+      const Own own_ds{ds, seat.row(), key, lane_index()};
       // P = exp(options(Q·Kᵀ) − lse)
       auto scores = seat.dot<kKeysAtOnce>(work, q, k, key);
       rules.find_scores(scores, own_ds);
@@ -40,7 +39,7 @@ struct BackwardTiles {
       uint32_t weights[kKeysAtOnce / 4];
       pack_weights<T>(scores, weights);
       rules.drop(weights);
-      Own{p, seat.row(), key}.store(weights);
+      Own{p, seat.row(), key, lane_index()}.store(weights);
 
       // dS = P ∘ (dO·Vᵀ − Δ)
       auto grads = seat.dot<kKeysAtOnce>(work, grad_out, v, key);
@@ -63,11 +62,10 @@ struct BackwardTiles {
     for (int key = 0; key < work.keys.length; key += 16) {
       uint32_t weights[1][4];
       ds.read_down(lane_index(), seat.row(), key, weights[0]);
-      mma::multiply_values(weights, k, dq, seat.item_row + key);
+      mma::multiply_values(weights, k, dq, seat.item_row + key, lane_index());
     }
     const float scale = args.dq_dk_scale.as<float>();
-    store_fragment<T>(dq[0], {{scale, scale}}, args.head_size,
-                      query_rows<T>(args, args.grad.q, work, seat.first_row));
+    seat.queries(work, args.grad.q).store<T>(dq[0], {{scale, scale}}, args.head_size);
   }
 
   // dV += Pᵀ·dO and dK += dSᵀ·Q, for the warp's keys.
@@ -77,9 +75,9 @@ struct BackwardTiles {
     for (int row = seat.item_row; row < seat.item_row + work.queries.length; row += 16) {
       uint32_t weights[1][4];
       p.template read_across<true>(lane_index(), row, seat.first_row, weights[0]);
-      mma::multiply_values(weights, grad_out, dv, row);
+      mma::multiply_values(weights, grad_out, dv, row, lane_index());
       ds.template read_across<true>(lane_index(), row, seat.first_row, weights[0]);
-      mma::multiply_values(weights, q, dk, row);
+      mma::multiply_values(weights, q, dk, row, lane_index());
     }
   }
 
@@ -100,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, kSize == 32 ? 4 : kSize == 64 ? 3 : 
   auto& tiles = *reinterpret_cast<BackwardTiles<T, kSize>*>(memory);
   const Seat seat(args);
   const bool has_item = seat.item < args.key_order.items();
-  const TileIndex index = args.key_order[has_item ? seat.item : 0];
+  const TileIndex index = args.key_order.plane(has_item ? seat.item : 0);
   const int group = args.heads_per_key_head.value();
   if (args.run_sequences > 1) {
     for (auto& elements : tiles.dbias) elements[threadIdx.x] = 0;
@@ -110,7 +108,8 @@ __global__ void __launch_bounds__(kThreads, kSize == 32 ? 4 : kSize == 64 ? 3 : 
   for (int number = 0; number < args.run_sequences; ++number) {
     const int batch = index.batch * args.run_sequences + number;
     const bool exists = has_item && batch < args.size[kBatch];
-    start_sequence(args, exists ? batch : 0, work);
+    if (number == 0) start_sequence(args, batch, work);  // a run is dense
+    work.batch = exists ? batch : 0;
     const bool has_queries = exists && seat.first_row < work.queries.length;
     const bool has_keys = exists && seat.first_row < work.keys.length;
     Fragment<float, kSize> dk[1] = {};
@@ -119,13 +118,13 @@ __global__ void __launch_bounds__(kThreads, kSize == 32 ? 4 : kSize == 64 ? 3 : 
       set_query_tile(args, index.head * group + member, 0, work);
       if (number + member > 0) ptx::sync_threads();  // the last tiles have been read
       if (has_keys && member == 0) {
-        seat.load_keys(work, args.k, args.head_size, tiles.k);
-        seat.load_keys(work, args.v, args.value_size, tiles.v);
+        seat.load(seat.keys(work, args.k), args.head_size, tiles.k);
+        seat.load(seat.keys(work, args.v), args.value_size, tiles.v);
       }
       LaneTerms<ShortTerms<float>> terms;
       if (has_queries) {
-        seat.load_queries(args, work, args.q, args.head_size, tiles.q);
-        seat.load_queries(args, work, args.grad.out, args.value_size, tiles.grad_out);
+        seat.load(seat.queries(work, args.q), args.head_size, tiles.q);
+        seat.load(seat.queries(work, args.grad.out), args.value_size, tiles.grad_out);
         terms = share_terms(find_row_terms<T, smaller(kSize / 32, 2)>(args, work, seat.first_row));
       }
       ptx::await_copies();
@@ -136,10 +135,9 @@ __global__ void __launch_bounds__(kThreads, kSize == 32 ? 4 : kSize == 64 ? 3 : 
       if (has_keys) tiles.add_dkv(seat, work, dk, dv);
     }
     if (!has_keys) continue;
-    work.split = kNotSplit;
-    const DkvRows rows = DkvRows::of(args, work, seat.first_row);
-    store_dkv<T>(args, true, rows, 0, dk[0]);
-    store_dkv<T>(args, false, rows, 0, dv[0]);
+    const float scales[2] = {args.dkv_scale(true), args.dkv_scale(false)};
+    seat.keys(work, args.grad.k).store<T>(dk[0], {{scales[0], scales[0]}}, args.head_size);
+    seat.keys(work, args.grad.v).store<T>(dv[0], {{scales[1], scales[1]}}, args.value_size);
   }
   if (has_item && args.run_sequences > 1) tiles.add_dbias(args, seat, work);
 }

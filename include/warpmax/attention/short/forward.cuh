@@ -22,15 +22,18 @@ __global__ void __launch_bounds__(kThreads, kSize <= 64 ? 6 : 4)
   if (blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
   const Seat seat(args);
   Work work;
-  const bool exists = seat.item < args.order.items() && find_work(args, seat.item, work);
+  const bool exists = seat.item < args.order.items();
   if (exists) {
-    seat.load_queries(args, work, args.q, args.head_size, tiles.q);
-    seat.load_keys(work, args.k, args.head_size, tiles.k);
-    seat.load_keys(work, args.v, args.value_size, tiles.v);
+    const TileIndex plane = args.order.plane(seat.item);
+    start_sequence(args, plane.batch, work);
+    set_query_tile(args, plane.head, 0, work);
+    seat.load(seat.queries(work, args.q), args.head_size, tiles.q);
+    seat.load(seat.keys(work, args.k), args.head_size, tiles.k);
+    seat.load(seat.keys(work, args.v), args.value_size, tiles.v);
   }
   ptx::await_copies();
   ptx::sync_threads();  // every warp's keys are here
-  if (!exists || !work.row(args, seat.first_row).exists) return;
+  if (!exists || seat.first_row >= work.queries.length) return;
 
   // S = options(Q·Kᵀ)
   auto scores = seat.dot<kShortTokens>(work, tiles.q, tiles.k, 0);
@@ -51,10 +54,10 @@ __global__ void __launch_bounds__(kThreads, kSize <= 64 ? 6 : 4)
   for (int key = 0; key < kShortTokens; key += 16) {
     const uint32_t* own = weights + key / 4;
     const uint32_t run[1][4] = {{own[0], own[1], own[2], own[3]}};
-    if (key < work.keys.length) mma::multiply_values(run, tiles.v, out, seat.item_row + key);
+    if (key < work.keys.length) mma::multiply_values(run, tiles.v, out, seat.item_row + key, lane_index());
   }
-  store_fragment<T>(out[0], finish_rows(args, work, seat.first_row, softmax), args.value_size,
-                    query_rows<T>(args, args.out, work, seat.first_row));
+  const RowFactors<float> final = finish_rows(args, work, seat.first_row, softmax);
+  seat.queries(work, args.out).store<T>(out[0], final, args.value_size);
 }
 
 }  // namespace warpmax::attention::short_sequences

@@ -14,9 +14,24 @@ static_assert(kShortTokens == mma::kWarps * kWarpRows);
 template <class T, int kColumns>
 using Tile = mma::SharedTile<T, kShortTokens, kColumns>;
 
+// Short sequences are bound by instructions too, so rows are found from the first.
+struct WarpTokens {
+  char* first;
+  int64_t stride;
+  int count;  // may be more than 16
+
+  template <class T, int kSize>
+  WARPMAX_DEVICE void store(const Fragment<float, kSize>& values, const RowFactors<float>& final,
+                            int features) const {
+    store_fragment<T>(values, final, features, [&](int row) {
+      return row < count ? reinterpret_cast<T*>(first + row * stride) : nullptr;
+    });
+  }
+};
+
 // A warp's place in its block.
 struct Seat {
-  uint32_t item;
+  uint32_t item;  // heads are fastest
   int item_row;   // where the item starts in the block's tiles
   int first_row;  // the warp's, in the item
 
@@ -29,20 +44,20 @@ struct Seat {
 
   WARPMAX_DEVICE int row() const { return item_row + first_row; }
 
-  // From a tensor that is laid out as q is.
-  template <class T, int kSize>
-  WARPMAX_DEVICE void load_queries(const KernelArgs& args, const Work& work, const View& view,
-                                   int features, Tile<T, kSize>& tile) const {
-    tile.load_warp_rows(row(), features, query_rows<char>(args, view, work, first_row));
+  // Of a tensor that is laid out as q is.
+  WARPMAX_DEVICE WarpTokens queries(const Work& work, const View& view) const {
+    return {view.row(work.token({work.batch, work.head, first_row})), view.strides.along[kQuery],
+            work.queries.length - first_row};
+  }
+
+  WARPMAX_DEVICE WarpTokens keys(const Work& work, const View& view) const {
+    return {view.row(work.key_token(first_row)), view.strides.along[kQuery],
+            work.keys.length - first_row};
   }
 
   template <class T, int kSize>
-  WARPMAX_DEVICE void load_keys(const Work& work, const View& view, int features,
-                                Tile<T, kSize>& tile) const {
-    const char* first = view.row(work.key_token(first_row));
-    tile.load_warp_rows(row(), features, [&](int key) {
-      return first_row + key < work.keys.length ? first + key * view.strides.along[kQuery] : nullptr;
-    });
+  WARPMAX_DEVICE void load(const WarpTokens& tokens, int features, Tile<T, kSize>& tile) const {
+    tile.load_warp_rows(row(), tokens.first, tokens.stride, tokens.count, features);
   }
 
   // The warp's rows * the item's keys from `first_key` on, transposed. The tile's later keys are
@@ -55,7 +70,7 @@ struct Seat {
     for (int key = 0; key < kKeys; key += 16) {
       Fragment<float, 16> run[1] = {};
       if (first_key + key < work.keys.length)
-        mma::multiply_keys(rows, row(), keys, run, item_row + first_key + key);
+        mma::multiply_keys(rows, row(), keys, run, item_row + first_key + key, lane_index());
       WARPMAX_UNROLL
       for (int e = 0; e < run->kSize; ++e) products[key / 2 + e] = run[0][e];
     }

@@ -16,7 +16,8 @@ WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Wo
   };
   const int lane = lane_index();
   const auto token = [&](int r) {
-    return work.token(work.row(args, first_row + lane_row(lane, r)).index);
+    const int query = work.first_query + first_row + lane_row(lane, r);
+    return work.token({work.batch, work.head, smaller(query, work.last_query)});
   };
   const SavedRow<Acc> saved(args, args.grad, token(lane % 2));
 
@@ -41,7 +42,7 @@ WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Wo
   for (Acc& dot : dots) dot = quad_sum(dot);
 
   const int number = first_row + lane_row(lane, lane % 2);
-  if (lane % 4 >= 2 || !work.row(args, number).exists) return {};
+  if (lane % 4 >= 2 || work.first_query + number > work.last_query) return {};
   const RowTerms<Acc> terms = saved.terms(args, args.grad, token(lane % 2), lane % 2 == 0 ? dots[0] : dots[1]);
   args.terms_of<Acc>(args.rows_of(work))[number] = terms;
   return ShortTerms<Acc>::of(terms);

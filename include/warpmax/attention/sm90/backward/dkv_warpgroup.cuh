@@ -1,6 +1,6 @@
 // A warpgroup that keeps an item's dV, or its dK, or both, in registers.
 //
-// A product is fastest when it is wide, so it holds 64 features transposed.
+// A product is fastest when it is wide, so with few features it holds them transposed.
 #pragma once
 
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
@@ -16,7 +16,7 @@ class DkvWarpgroup {
   static constexpr int kRows = Traits::kRows;
   static constexpr int kKeys = Shared::kKeys;
   static constexpr int kGradients = 2 / Shared::kDkvWarpgroups;
-  static constexpr bool kTransposed = kSize == ptx::kWarpgroupRows;
+  static constexpr bool kTransposed = kSize <= ptx::kWarpgroupRows;
   // The sums are parts of 64 rows by kWidth, one under another or side by side.
   static constexpr int kWidth = kTransposed ? kKeys : kSize == 256 ? 128 : kSize;
   static constexpr int kParts = kTransposed ? 1 : kSize / kWidth * (kKeys / ptx::kWarpgroupRows);
@@ -49,8 +49,10 @@ class DkvWarpgroup {
       const QueryStep& last = shared_.queries(step);
       const DkvRows rows = DkvRows::of(args_, last.work, last.tile.key);
       shared_.finished.arrive(step);
+      // Or the compiler would choose the tensors before the loop, in registers that it needs.
+      const int warp = fresh_thread_index() / kLanes - 4 * (1 + Shared::kDsWarpgroups);
       WARPMAX_UNROLL
-      for (int g = 0; g < kGradients; ++g) store(is_of_keys(g), rows, sums[g]);
+      for (int g = 0; g < kGradients; ++g) store(kGradients == 2 ? g == 1 : warp >= 4, rows, sums[g]);
     }
   }
 

@@ -22,38 +22,40 @@ WARPMAX_DEVICE bool await_additions(Pipeline<Traits>& shared, const int* count, 
   return true;
 }
 
-// The first of the 16 rows goes to `target`.
+// A part has 16 rows, and as many columns as there are registers for.
+inline constexpr int kPartColumns = 32;
+
 template <class Traits>
-WARPMAX_DEVICE void convert_rows(const BackwardArgs& args, float* dq, char* target) {
+WARPMAX_DEVICE void convert_part(const BackwardArgs& args, const DqTile& tile, int row, int column) {
   testing::note_loop<Traits>();
   using T = typename Traits::T;
-  constexpr int kColumns = 32;  // as many as there are registers for
   const float scale = args.dq_dk_scale.as<float>();
-  WARPMAX_NO_UNROLL
-  for (int column = 0; column < args.head_size; column += kColumns) {
-    const auto values = DqRows(dq, Traits::kHeadSize, 0, column).read<kColumns>();
-    store_fragment<T>(values, {{scale, scale}}, args.head_size - column, [&](int row) {
-      return reinterpret_cast<T*>(target + row * args.grad.q.strides.along[kQuery]) + column;
-    });
-  }
+  const auto values =
+      DqRows(args.dq_of(tile.rows, Traits::kHeadSize), Traits::kHeadSize, row, column).read<kPartColumns>();
+  store_fragment<T>(values, {{scale, scale}}, args.head_size - column, [&](int number) {
+    const int64_t offset = tile.offset + (row + number) * args.grad.q.strides.along[kQuery];
+    return reinterpret_cast<T*>(args.grad.q.data + offset) + column;
+  });
 }
 
 template <class Traits>
 WARPMAX_DEVICE void run_dq_converter(const BackwardArgs& args, Pipeline<Traits>& shared) {
+  constexpr int kRowParts = Traits::kHeadSize / kPartColumns;
+  const DqTile& tile = shared.converted;
   for (uint32_t item = blockIdx.x; item < args.order.items(); item += gridDim.x) {
-    Work work;
-    if (!find_work(args, item, work) || work.key_tiles.begin == work.key_tiles.end) continue;
-    const int additions = (work.key_tiles.end - work.key_tiles.begin) * shared.kBlocks;
-    const uint32_t slot = args.slot(work);
-    const TileRows rows = args.rows_of(work);
-    char* target = args.grad.q.row(work.token({work.batch, work.head, work.first_query}));
-    if (!await_additions(shared, args.dq_flags_of(slot) + kAdditionsWord, additions)) return;
+    __syncwarp();  // every lane is done with the last tile
+    copy_words(args.dq_tiles[item], shared.converted);
+    if (tile.key_tiles == 0) continue;
+    const int* additions = args.dq_flags_of(tile.slot) + kAdditionsWord;
+    if (!await_additions(shared, additions, tile.key_tiles * shared.kBlocks)) return;
     WARPMAX_NO_UNROLL
-    for (int row = 0; row + kWarpRows <= rows.count; row += kWarpRows) {
-      if (must_stop(shared)) return;
-      convert_rows<Traits>(args, args.dq_of(rows, Traits::kHeadSize) + row * Traits::kHeadSize,
-                           target + row * args.grad.q.strides.along[kQuery]);
-      if (ptx::elected()) args.dq_flags_of(slot)[kConvertedRowsWord] = row + kWarpRows;
+    for (uint32_t part = 0; (part / kRowParts + 1) * kWarpRows <= tile.rows.count; ++part) {
+      const int row = part / kRowParts * kWarpRows;
+      if (part % kRowParts == 0 && must_stop(shared)) return;
+      convert_part<Traits>(args, tile, row, part % kRowParts * kPartColumns);
+      __syncwarp();  // so that the tile is read again, and not kept in registers
+      if (part % kRowParts == kRowParts - 1 && ptx::elected())
+        args.dq_flags_of(tile.slot)[kConvertedRowsWord] = row + kWarpRows;
     }
   }
 }

@@ -7,13 +7,14 @@
 namespace warpmax::attention::sm90::backward {
 
 // When a step's dQ leaves the registers: in that step, or at some point of the next.
-enum class DqLeaves : uint8_t { kInOwnStep, kAfterS, kAfterP, kAfterPIsWritten };
+enum class DqLeaves : uint8_t { kInOwnStep, kAfterS, kAfterP, kAfterPIsWritten, kAfterDs };
 
 // As late as the registers allow. With a single stage, there is time while that is loaded.
-WARPMAX_DEVICE constexpr DqLeaves dq_leaves(int stages, int keys, bool changes_scores) {
+WARPMAX_DEVICE constexpr DqLeaves dq_leaves(int stages, int keys, int dq_columns, bool changes_scores) {
   if (stages == 1) return DqLeaves::kInOwnStep;
   if (changes_scores) return DqLeaves::kAfterS;
-  return keys > 64 ? DqLeaves::kAfterP : DqLeaves::kAfterPIsWritten;
+  if (keys > 64) return DqLeaves::kAfterP;
+  return dq_columns > 96 ? DqLeaves::kAfterPIsWritten : DqLeaves::kAfterDs;
 }
 
 template <class Traits>
@@ -41,21 +42,22 @@ class PipelinedDs {
     using enum DqLeaves;
     constexpr bool kGeneral = kOptions == kAnyOptions;
     constexpr bool kHasBias = (kOptions & kStagedBias) != 0;
-    constexpr int kBiasKeys = kGeneral ? 32 : Shared::kKeys / 2;
+    constexpr int kBiasKeys = kGeneral ? 16 : Shared::kKeys / 2;
     constexpr int kStages = Shared::stages(kHasBias || kGeneral);
     constexpr bool kChanges = (kOptions & kChangesScores) != 0;
     constexpr bool kKeepsDerivatives = (kOptions & (kAnyOptions | kTransform)) != 0;
-    constexpr DqLeaves kDqLeaves = dq_leaves(kStages, Shared::kKeys, kChanges || kGeneral);
+    constexpr DqLeaves kDqLeaves = dq_leaves(kStages, Shared::kKeys, Shared::kDqColumns, kChanges || kGeneral);
     constexpr bool kDefers = kDqLeaves != kInOwnStep;
+    constexpr bool kDpRunsFirst = kDqLeaves == kAfterDs;
     // With a stage to spare, the next step is loaded early, and this one's dK may start late. Not
-    // so where the next step's derivatives wait for it to end.
-    constexpr bool kHasSlack = kStages > 2 && !kKeepsDerivatives;
+    // so where the next step's derivatives wait for it to end, or a partner for its dS.
+    constexpr bool kHasSlack = kStages > 2 && !kKeepsDerivatives && !Shared::kHasPartner;
     const Tiles tiles(shared_, step_, flags, warp_ * kWarpRows);
     const bool follows = (flags & kStartsItem) == 0;
     typename Tiles::Scores p;   // S, and then P
     typename Tiles::Scores ds;  // dP, and then dS
     Dq last_dq;
-    // dP = dO·Vᵀ starts when the last dQ has left it the registers.
+    // dP = dO·Vᵀ starts at once, or when the last dQ has left it the registers.
     const auto finish_last_dq = [&](DqLeaves now) {
       if (now != kDqLeaves) return;
       await_product<0>(last_dq);
@@ -67,10 +69,11 @@ class PipelinedDs {
     // S = Q·Kᵀ, and behind it the last step's dQ = dS·K.
     if (!follows) shared_.await_keys(flags);
     tiles.start_s(p);
+    if constexpr (kDpRunsFirst) tiles.start_dp(ds);
     auto rules = tiles.template rules<kOptions | kGivenDraws, kBiasKeys>(args_);
     if constexpr (kDefers)
       dq_.template start<!kHasSlack>(step_ - 1, shared_.keys(flags), follows, last_dq);
-    await_product<kDefers>(p);
+    await_product<kDefers + kDpRunsFirst>(p);
     // Only now, or the product for dK would hold up S.
     if (kHasSlack && follows) shared_.ds_written.arrive(step_ - 1);
     finish_last_dq(kAfterS);
@@ -94,14 +97,16 @@ class PipelinedDs {
     // finish.
     const auto terms = tiles.terms();
     const uint32_t next_flags = kHasSlack ? shared_.await_step(step_ + 1) : 0;
-    await_product<0>(ds);
+    await_product<kDpRunsFirst>(ds);
     rules.find_ds(p, ds, terms);
     rules.pass_through_options(ds, tiles.derivatives());
+    if constexpr (kDpRunsFirst) await_product<0>(last_dq);  // it reads the last dS
     typename Tiles::Pairs rounded_ds;
     if constexpr (kHasBias || kGeneral) tiles.await_dbias_added(args_);
     tiles.write_ds(ds, rounded_ds);
     if (!kHasSlack || (flags & kEndsItem) != 0) shared_.ds_written.arrive(step_);
     dq_.offer(step_);
+    finish_last_dq(kAfterDs);
     finish_step<kDefers>(flags, tiles.lane());
     return kHasSlack ? next_flags : shared_.await_step(step_ + 1);
   }

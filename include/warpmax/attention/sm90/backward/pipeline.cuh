@@ -129,8 +129,8 @@ struct Pipeline {
   static constexpr int kPanels = ceil_div(kSize, kPanelColumns);
   static constexpr int kValuePanels = ceil_div(Traits::kValueSize, kPanelColumns);
   static constexpr int kPartnerPanels = kHasPartner ? ceil_div(kDqColumns, kPanelColumns) : 0;
-  // A product cannot start within a panel, so such columns of the block's own keys come twice.
-  static constexpr bool kRepeatsKeys = kHasPartner && kDqColumns % kPanelColumns != 0;
+  // A product cannot start within a panel, so each partner's columns of K start one.
+  static constexpr int kKeyPanels = kHasPartner ? 2 * kPartnerPanels : kPanels;
   static constexpr int kKeyPanelBytes = kKeys * kRowBytes;
   static constexpr int kBiasPanels = Traits::kGeneral ? kKeys / kPanelColumns : 0;
   static constexpr int kDqBytes = kDqWriters > 0 ? kRows* kDqColumns * sizeof(float) : 0;
@@ -145,14 +145,11 @@ struct Pipeline {
 
   struct Keys {
     char v[kValuePanels * kKeyPanelBytes];
-    char k[(kPanels + (kRepeatsKeys ? 2 : 1) * kPartnerPanels) * kKeyPanelBytes];
+    char k[(kKeyPanels + kPartnerPanels) * kKeyPanelBytes];
 
     // The columns of which this block works out dQ: of its partner's keys, and of its own.
-    WARPMAX_DEVICE char* partners() { return k + kPanels * kKeyPanelBytes; }
-    WARPMAX_DEVICE char* own() {
-      return (kRepeatsKeys ? partners() : k) +
-             (kRepeatsKeys ? 1 : part()) * kPartnerPanels * kKeyPanelBytes;
-    }
+    WARPMAX_DEVICE char* partners() { return k + kKeyPanels * kKeyPanelBytes; }
+    WARPMAX_DEVICE char* own() { return k + part() * kPartnerPanels * kKeyPanelBytes; }
   };
 
   // A dS warpgroup's.
@@ -175,9 +172,8 @@ struct Pipeline {
     return sizeof(Stage) + (has_bias ? kBiasPanels * kRows * kRowBytes : 0);
   }
 
-  // Partners keep step with each other, so they have no use for more than two.
   static WARPMAX_INLINE constexpr int stages(bool has_bias) {
-    return smaller(kPoolBytes / stage_bytes(has_bias), kHasPartner ? 2 : kSlots);
+    return smaller(kPoolBytes / stage_bytes(has_bias), kSlots);
   }
 
   static WARPMAX_INLINE constexpr bool has_second_key_slot(bool has_bias) {
@@ -191,6 +187,7 @@ struct Pipeline {
   ShortTerms<float> step_terms[kSlots][kRows];
   QueryStep steps[kSlots];
   KeyWork item;  // the producer's
+  DqTile converted;  // the dQ converter's
 
   ptx::SharedBarrier last_item_loaded;  // it has one phase, which is tested and never awaited
   // K and V, by item. A dS warpgroup can skip an item, so it cannot go by the slot's last phase.

@@ -1,5 +1,8 @@
 // The warp that finds a block's work and loads it.
 #pragma once
+#ifndef VARIANT  // KNOB
+#define VARIANT 0  // KNOB
+#endif  // KNOB
 
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
 #include "warpmax/attention/tile/gradient_results.cuh"
@@ -11,6 +14,8 @@ class Producer {
   using Shared = Pipeline<Traits>;
   static constexpr int kRows = Traits::kRows;
   static constexpr int kKeys = Shared::kKeys;
+  // L2 is the limit for partners, so each loads Q or dO for both.
+  static constexpr bool kSharesLoads = Shared::kHasPartner && VARIANT == 1;
   using Queries = QuerySteps<kRows, Traits::kKeys, Traits::kGeneral>;
 
  public:
@@ -111,6 +116,7 @@ class Producer {
       if (ptx::elected()) queries.describe(args_, item(), shared_.queries(step_));
       if (!queries.advance(args_, item())) flags_ |= kEndsItem;
       if (stages() < kSlots) shared_.finished.await(step_ - stages());
+      if constexpr (kSharesLoads) meet_partner();  // its stage is free too
       if (ptx::elected()) load_step();
       if ((flags_ & kStartsItem) != 0) load_keys();
 
@@ -133,8 +139,10 @@ class Producer {
                             Shared::kBiasPanels * maps_.bias_rows * kRowBytes);
     const Work& work = step.work;
     const auto at = TokenAddress::of(args_, work.batch, work.head, work.queries, work.first_query);
-    load_panels<Shared::kPanels, kRows>(args_, loaded, stage.q, maps_.q, at);
-    load_panels<Shared::kValuePanels, kRows>(args_, loaded, stage.grad_out, maps_.grad_out, at);
+    if (!kSharesLoads || Shared::part() == 0)
+      load_panels<Shared::kPanels, kRows, kSharesLoads>(args_, loaded, stage.q, maps_.q, at);
+    if (!kSharesLoads || Shared::part() == 1)
+    load_panels<Shared::kValuePanels, kRows, kSharesLoads>(args_, loaded, stage.grad_out, maps_.grad_out, at);
     load_terms(step.rows, loaded);
     if (!has_bias()) return;
     load_panels<Shared::kBiasPanels, kRows>(args_, loaded, stage.bias(), maps_.bias,
@@ -173,17 +181,18 @@ class Producer {
     typename Shared::Keys& keys = shared_.keys(flags_);
     ptx::SharedBarrier& loaded = shared_.keys_loaded.of(flags_ / kOneItem);
     loaded.arrive_expecting(sizeof(keys));
-    load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.k, maps_.k, key_address());
-    load_panels<Shared::kValuePanels, kKeys>(args_, loaded, keys.v, maps_.v, key_address());
     if constexpr (Shared::kHasPartner) {
-      load_panels<Shared::kPartnerPanels, kKeys>(args_, loaded, keys.partners(), maps_.k,
-                                                 key_address(partner_block()),
-                                                 Shared::part() * Shared::kDqColumns);
+      const auto load_half = [&](char* target, TokenAddress at, int half) {
+        load_panels<Shared::kPartnerPanels, kKeys>(args_, loaded, target, maps_.k, at,
+                                                   half * Shared::kDqColumns);
+      };
+      load_half(keys.k, key_address(), 0);
+      load_half(keys.k + Shared::kPartnerPanels * Shared::kKeyPanelBytes, key_address(), 1);
+      load_half(keys.partners(), key_address(partner_block()), Shared::part());
+    } else {
+      load_panels<Shared::kPanels, kKeys>(args_, loaded, keys.k, maps_.k, key_address());
     }
-    if constexpr (Shared::kRepeatsKeys) {
-      load_panels<Shared::kPartnerPanels, kKeys>(args_, loaded, keys.own(), maps_.k, key_address(),
-                                                 Shared::part() * Shared::kDqColumns);
-    }
+    load_panels<Shared::kValuePanels, kKeys>(args_, loaded, keys.v, maps_.v, key_address());
   }
 
   const BackwardArgs& args_;

@@ -26,7 +26,7 @@ class StepTiles {
 
   // S = Q·Kᵀ
   WARPMAX_DEVICE void start_s(Scores& s) const {
-    dot<Traits::kHeadSize>(stage().q, shared_.keys(flags_).k, s);
+    dot<Traits::kHeadSize, Shared::kDqColumns>(stage().q, shared_.keys(flags_).k, s);
   }
 
   // dP = dO·Vᵀ
@@ -82,11 +82,11 @@ class StepTiles {
   WARPMAX_DEVICE typename Shared::Stage& stage() const { return shared_.stage(flags_); }
 
   // result = rows * keys, transposed
-  template <int kSize>
+  template <int kSize, int kRun = kSize>
   static WARPMAX_DEVICE void dot(const char* rows, const char* keys, Scores& result) {
     const ptx::SharedMatrix a(ptx::shared_address(rows), Traits::kRows);
     const ptx::SharedMatrix b(ptx::shared_address(keys), kKeys);
-    start_dot<T, kSize>(a, b, result);
+    start_dot<T, kSize, kRun>(a, b, result);
   }
 
   Shared& shared_;

@@ -19,10 +19,6 @@ class Consumer {
                                                            : kNoOptions;
   static constexpr bool kHasSpareRegisters = Traits::kHeadSize <= 128;
 
-  // This kernel gets short or masked sequences, whose uneven steps would wait for each other.
-  static constexpr bool kPingPongs =
-      Traits::kGeneral || Traits::kHeadSize > 64 || Shared::kConsumers > 2;
-
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
     return options != kAnyOptions || kHasSpareRegisters ? 64 : 32;
@@ -137,12 +133,12 @@ class Consumer {
   // another's products. A single token goes round, so no barrier is signalled twice before its
   // wait.
   WARPMAX_DEVICE void await_ping_pong() const {
-    if constexpr (!kPingPongs) return;
+    if constexpr (!Shared::kPingPongs) return;
     ptx::named_sync<2 * ptx::kWarpgroupThreads>(1 + group());
   }
 
   WARPMAX_DEVICE void pass_ping_pong() const {
-    if constexpr (!kPingPongs) return;
+    if constexpr (!Shared::kPingPongs) return;
     ptx::named_arrive<2 * ptx::kWarpgroupThreads>(group() == Shared::kConsumers - 1 ? 1
                                                                                     : 2 + group());
   }

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     ptx::prefetch_map(maps.q);
     ptx::prefetch_map(maps.k);
     ptx::prefetch_map(maps.v);
-    shared.init_barriers();
+    shared.init_barriers(Shared::working_warps(args));
   }
   ptx::await_last_kernel();
   ptx::sync_threads();  // the barriers exist
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
     ptx::give_up_registers<Shared::kProducerRegisters>();
     if (warp == 0) Producer<Traits>(args, maps, shared).run();
     if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == kLanes) args.dropout.copy_seed();
-  } else {
+  } else if (warp - 4 < Shared::working_warps(args)) {
     ptx::take_registers<Shared::kConsumerRegisters>();
     Consumer<Traits>(args, maps.bias_rows, shared, warp - 4).run();
   }

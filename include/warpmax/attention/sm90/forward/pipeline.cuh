@@ -23,6 +23,10 @@ struct Pipeline {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
   static_assert(kConsumers == 2 || kConsumers == 3);
 
+  // The kernel that does not gets short or masked sequences, whose uneven steps would wait for each other.
+  static constexpr bool kPingPongs =
+      Traits::kGeneral || Traits::kHeadSize > 64 || kConsumers > 2;
+
   static constexpr bool kTakesMask =
       Traits::kGeneral || plain_takes_mask(Kernel::kSm90, Traits::kValueSize);
 
@@ -88,12 +92,18 @@ struct Pipeline {
 
   WARPMAX_DEVICE Work& work(uint32_t item) { return items[item % kItemSlots]; }
 
-  WARPMAX_DEVICE void init_barriers() {
+  // Where warpgroups do not wait for each other, one that never has rows leaves at once.
+  static WARPMAX_DEVICE int working_warps(const KernelArgs& args) {
+    const bool one_serves = args.size[kQuery] * args.packed_heads.value() <= ptx::kWarpgroupRows;
+    return !kPingPongs && one_serves ? 4 : kConsumerWarps;
+  }
+
+  WARPMAX_DEVICE void init_barriers(int consumer_warps) {
     for (int s = 0; s < kStages; ++s) {
       keys_loaded[s].init(1);
       values_loaded[s].init(1);
-      keys_free[s].init(kConsumerWarps);
-      values_free[s].init(kConsumerWarps);
+      keys_free[s].init(consumer_warps);
+      values_free[s].init(consumer_warps);
     }
     ptx::publish_shared();
   }
