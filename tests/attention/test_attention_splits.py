@@ -88,7 +88,9 @@ def test_multiprocessors_can_be_left_free(backend, monkeypatch, size):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-@pytest.mark.parametrize(("size", "value_size"), [(24, 32), (64, 64), (128, 96), (192, 128), (256, 256)])
+@pytest.mark.parametrize(
+    ("size", "value_size"), [(24, 32), (64, 64), (128, 96), (192, 128), (256, 256)]
+)
 @pytest.mark.parametrize(("queries", "group"), [(1, 1), (1, 16), (5, 3), (16, 1), (1, 17)])
 def test_few_rows_against_many_keys(backend, dtype, size, value_size, queries, group):
     """Up to 16 rows of a key head take a kernel whose warps split each tile's keys."""

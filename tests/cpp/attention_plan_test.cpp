@@ -88,8 +88,10 @@ void expect_each_visible_score_once(const Params& params) {
 
 TEST(AttentionWork, CoversDenseCalls) {
   for (Params params :
-       {dense(3, 5, 5, 700, 300), dense(2, 14, 2, 5, 9000), dense(7, 4, 2, 300, 70000), dense(1, 2, 1, 200, 9100), dense(5, 3, 3, 20, 31)}) {
-    for (const Window window : {Window{.right = 0}, Window{100, 30, true}, Window{500}, Window{2047, 0}}) {
+       {dense(3, 5, 5, 700, 300), dense(2, 14, 2, 5, 9000), dense(7, 4, 2, 300, 70000),
+        dense(1, 2, 1, 200, 9100), dense(5, 3, 3, 20, 31)}) {
+    for (const Window window :
+         {Window{.right = 0}, Window{100, 30, true}, Window{500}, Window{2047, 0}}) {
       params.window = window;
       expect_each_visible_score_once(params);
     }

@@ -14,7 +14,14 @@ import attention_accuracy
 import every_kernel
 import torch
 from accuracy import HALF_TYPES
-from every_kernel import BACKWARD_SIZES, DECODE_SIZES, SHORT_SIZES, WIDE_TYPES, loop_options, on_sm80
+from every_kernel import (
+    BACKWARD_SIZES,
+    DECODE_SIZES,
+    SHORT_SIZES,
+    WIDE_TYPES,
+    loop_options,
+    on_sm80,
+)
 from random_cases import TUNED_SIZES
 
 import warpmax

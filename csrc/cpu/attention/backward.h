@@ -52,7 +52,8 @@ class Backward {
     fill<T>(grad_out_, rows, args_.value_size, [&](int row) { return grad_.out.row(token(row)); });
     terms_.resize(rows);
     for (int row = 0; row < rows; ++row)
-      terms_[row] = SavedRow<Acc>(args_, grad_, token(row)).terms(args_, grad_, token(row), dot(row));
+      terms_[row] =
+          SavedRow<Acc>(args_, grad_, token(row)).terms(args_, grad_, token(row), dot(row));
     grad_q_.assign(rows * args_.head_size, 0);
 
     tile_.for_each_tile([&] {

@@ -28,7 +28,8 @@ cudaError_t attend(const Launch& launch) {
     WARPMAX_TRY(launch_half<T>(launch));
     if (args.split_sums == nullptr) return cudaSuccess;
     const int threads = ceil_div(args.value_size, kLanes) * kLanes;
-    return launch_kernel(combine_kernel<T>, Grid::starting_early(args.out_rows()), threads, 0, launch.stream, args);
+    return launch_kernel(combine_kernel<T>, Grid::starting_early(args.out_rows()), threads, 0,
+                         launch.stream, args);
   }
 }
 
@@ -56,10 +57,12 @@ cudaError_t summarise_mask(const Launch& launch, int* shown_before) {
   if (larger(shape.tiles(), shape.has_bias ? token_tiles : 0) > INT32_MAX)
     return cudaErrorInvalidConfiguration;
   const auto run = [&](auto kernel, int64_t blocks, const auto&... arguments) {
-    return launch_kernel(kernel, Grid::starting_early(blocks), kSummaryThreads, 0, launch.stream, arguments...);
+    return launch_kernel(kernel, Grid::starting_early(blocks), kSummaryThreads, 0, launch.stream,
+                         arguments...);
   };
   WARPMAX_TRY(run(summarise_mask_kernel, shape.tiles(), args, shape));
-  if (shape.has_bias) WARPMAX_TRY(run(check_faint_tiles_kernel, token_tiles, args, shape, plane_tiles));
+  if (shape.has_bias)
+    WARPMAX_TRY(run(check_faint_tiles_kernel, token_tiles, args, shape, plane_tiles));
   if (shown_before == nullptr) return cudaSuccess;
   return run(link_shown_tiles_kernel, ceil_div(shape.rows() * kLanes, kSummaryThreads),
              reinterpret_cast<const uint8_t*>(args.mask_summary.data), shape, shown_before);

@@ -81,11 +81,13 @@ cudaError_t launch_half(const AnyLaunch& launch) {
   constexpr bool kForward = std::is_same_v<AnyLaunch, Launch>;
   const Plan& plan = launch.plan;
   if (plan.kernel == Kernel::kShort) {
-    return with_shape<kShortShapeCount>(plan, [&]<int kShape>() { return launch_short<T, kShape>(launch); });
+    return with_shape<kShortShapeCount>(
+        plan, [&]<int kShape>() { return launch_short<T, kShape>(launch); });
   }
   if constexpr (kForward) {
     if (plan.kernel == Kernel::kDecode) {
-      return with_shape<kDecodeShapeCount>(plan, [&]<int kShape>() { return launch_decode<T, kShape>(launch); });
+      return with_shape<kDecodeShapeCount>(
+          plan, [&]<int kShape>() { return launch_decode<T, kShape>(launch); });
     }
   }
   return with_shape<(kForward ? kHeadShapeCount : kBackwardShapeCount)>(plan, [&]<int kShape>() {

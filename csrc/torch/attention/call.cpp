@@ -232,11 +232,10 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
   params_.out = tokens_of(out);
   params_.lse = rows_of(results.lse);
   params_.lse_residual = rows_of(results.lse_residual);
-  launch_backward(
-      params_,
-      {tokens_of(grad_out), rows_of(gradients.lse), grad_q.view(), grad_k.view(), grad_v.view(),
-       scores_of(grad_bias), rows_of(gradients.sink), deterministic},
-      out.device());
+  launch_backward(params_,
+                  {tokens_of(grad_out), rows_of(gradients.lse), grad_q.view(), grad_k.view(),
+                   grad_v.view(), scores_of(grad_bias), rows_of(gradients.sink), deterministic},
+                  out.device());
   for (const PaddedResult* result : {&grad_q, &grad_k, &grad_v}) result->finish();
   if (aligns) gradients.bias.copy_(grad_bias);
 }

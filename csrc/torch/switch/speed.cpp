@@ -41,7 +41,8 @@ bool suits_a_kernel(const SdpaCall& call) {
   if (!known_equal(size % 8, 0) || !known_equal(size, call.value.sym_size(3))) return false;
   const bool is_short = known_at_least(attention::kShortTokens, queries) &&
                         known_at_least(attention::kShortTokens, keys) && known_at_least(128, size);
-  return is_short || (known_at_least(queries, kFewestTokens) && known_at_least(keys, kFewestTokens));
+  return is_short ||
+         (known_at_least(queries, kFewestTokens) && known_at_least(keys, kFewestTokens));
 }
 
 }  // namespace

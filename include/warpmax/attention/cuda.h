@@ -5,6 +5,7 @@
 
 #include "warpmax/attention/plan/backward.h"
 #include "warpmax/attention/plan/dropout_mask.h"
+#include "warpmax/attention/plan/forward.h"
 
 namespace warpmax::attention::cuda_backend {
 

@@ -41,8 +41,8 @@ class SharedTile {
   // Starts this thread's share of copying one row; what lies past `columns` becomes zeros.
   WARPMAX_DEVICE void load_row(uint32_t thread, int row, const char* source, int columns) {
     const int first = thread % kRowThreads * 8;
-    copy<false>(ptx::shared_address(bytes_) + chunk(row, thread % kRowThreads), source + first * sizeof(T),
-                columns - first);
+    copy<false>(ptx::shared_address(bytes_) + chunk(row, thread % kRowThreads),
+                source + first * sizeof(T), columns - first);
   }
 
   // The same for a whole tile, of which `rows` exist.
@@ -129,7 +129,8 @@ class SharedTile {
 template <class T, int kRows, int kTileKeys, int kKeys, int kHeadSize, int kParts>
 WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int first_row,
                                   const SharedTile<T, kTileKeys, kHeadSize>& k,
-                                  Fragment<float, kKeys> (&scores)[kParts], int first_key = 0, int lane = fresh_lane_index()) {
+                                  Fragment<float, kKeys> (&scores)[kParts], int first_key = 0,
+                                  int lane = fresh_lane_index()) {
   WARPMAX_UNROLL
   for (int d = 0; d < kHeadSize; d += 16) {
     uint32_t queries[kParts][4];
@@ -152,7 +153,8 @@ WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int 
 template <class T, int kPairs, int kKeys, int kValueSize, int kParts>
 WARPMAX_DEVICE void multiply_values(const uint32_t (&weights)[kParts][kPairs],
                                     const SharedTile<T, kKeys, kValueSize>& v,
-                                    Fragment<float, kValueSize> (&out)[kParts], int first_key = 0, int lane = fresh_lane_index()) {
+                                    Fragment<float, kValueSize> (&out)[kParts], int first_key = 0,
+                                    int lane = fresh_lane_index()) {
   WARPMAX_UNROLL
   for (int key = 0; key < 4 * kPairs; key += 16) {
     WARPMAX_UNROLL

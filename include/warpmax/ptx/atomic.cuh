@@ -43,7 +43,9 @@ WARPMAX_DEVICE void add_to(float* target, float a, float b, float c, float d) {
 // the lanes, and so waits for it at once.
 WARPMAX_DEVICE uint32_t take_number(uint32_t* counter) {
   uint32_t number;
-  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFF;" : "=r"(number) : "l"(counter));
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFF;"
+               : "=r"(number)
+               : "l"(counter));
   return number;
 }
 

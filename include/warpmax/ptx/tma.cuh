@@ -17,17 +17,9 @@ struct BulkLoad {
   const void* source;
   uint32_t bytes;  // 0: `source` is a map, and `at` the box's corner
   int32_t at[5];
-  bool to_both = false;  // of a cluster of two, at the same places in each
 
   WARPMAX_DEVICE void issue() const {
-    if (to_both) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-          ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], 3;" ::"r"(shared_address(target)),
-          "l"(source), "r"(shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-          "r"(at[4])
-          : "memory");
-    } else if (bytes == 0) {
+    if (bytes == 0) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "
           "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(target)),
@@ -92,8 +84,8 @@ class SharedBarrier {
 
   WARPMAX_DEVICE bool is_over(uint32_t parity) { return phase_is_over(&state_, parity); }
 
-  WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5], bool to_both = false) {
-    BulkLoad{target, &state_, &map, 0, {at[0], at[1], at[2], at[3], at[4]}, to_both}.start();
+  WARPMAX_DEVICE void load_tile(void* target, const CUtensorMap& map, const int32_t (&at)[5]) {
+    BulkLoad{target, &state_, &map, 0, {at[0], at[1], at[2], at[3], at[4]}}.start();
   }
 
   WARPMAX_DEVICE void load_bytes(void* target, const void* source, uint32_t bytes) {

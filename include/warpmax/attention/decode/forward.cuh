@@ -37,7 +37,8 @@ WARPMAX_DEVICE void merge_warps(const KernelArgs& args, Handover<T, kSize>* othe
     const auto [own, theirs] = softmax.merge(args, others[other].softmax[lane]);
     WARPMAX_UNROLL
     for (int e = 0; e < out.kSize; ++e)
-      out[e] = fma(others[other].out[e][lane], theirs.factor[row_of(e)], out[e] * own.factor[row_of(e)]);
+      out[e] =
+          fma(others[other].out[e][lane], theirs.factor[row_of(e)], out[e] * own.factor[row_of(e)]);
   }
 }
 
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   using Tiles = sm80::Tiles<Traits>;
   using Others = Handover<T, Traits::kValueSize>;
   constexpr int kOwnKeys = Traits::kKeys / kWarps;
-  static_assert(Traits::kRows == kWarpRows && (kWarps - 1) * sizeof(Others) <= sizeof(Tiles::k) + sizeof(Tiles::v));
+  static_assert(Traits::kRows == kWarpRows &&
+                (kWarps - 1) * sizeof(Others) <= sizeof(Tiles::k) + sizeof(Tiles::v));
   extern __shared__ __align__(128) char memory[];
   Tiles& tiles = *reinterpret_cast<Tiles*>(memory);
 
@@ -78,7 +80,8 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   OnlineSoftmax<T> softmax;
   Fragment<float, Traits::kValueSize> out[1] = {};
   while (has_next) {
-    const TileRules<T, kOwnKeys, kAnyOptions, kOwnKeys> rules(args, work, 0, {next.key + own_key, next.flags});
+    const TileRules<T, kOwnKeys, kAnyOptions, kOwnKeys> rules(args, work, 0,
+                                                              {next.key + own_key, next.flags});
     has_next = key_tiles.next(args, work, next);
     // S = Q·Kᵀ
     ptx::await_copies_but<1>();

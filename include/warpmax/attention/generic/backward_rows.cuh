@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
                       query_rows<T>(args, args.grad.q, work, first_row, column));
   };
   int column = 0;
-  for (; column + 32 < args.head_size; column += 64) convert(column, std::integral_constant<int, 64>());
+  for (; column + 32 < args.head_size; column += 64)
+    convert(column, std::integral_constant<int, 64>());
   if (column < args.head_size) convert(column, std::integral_constant<int, 32>());
 }
 

@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 1)
     Work work;
     const int key = find_bias_tile(args, number, work);
     if (!work.seen_by_any().overlaps(key, kKeys)) continue;
-    const auto grads = shared.find(BackwardTile<T>::Wanted::kDs, args, work, KeyTile::of(args, work, key, kKeys));
+    const auto grads =
+        shared.find(BackwardTile<T>::Wanted::kDs, args, work, KeyTile::of(args, work, key, kKeys));
     const bool exists[2] = {work.row(args, first_row + lane_row(lane_index(), 0)).exists,
                             work.row(args, first_row + lane_row(lane_index(), 1)).exists};
     WARPMAX_UNROLL

@@ -74,8 +74,10 @@ class Products {
     for (int d = 0; d < a.features; d += kFeatures) {
       ptx::sync_threads();  // the last tiles have been read
       if constexpr (sizeof(T) == 2) {
-        inputs_.q.load(a.first + d * sizeof(T), a.stride, a.count, smaller(a.features - d, +kFeatures));
-        inputs_.k.load(b.first + d * sizeof(T), b.stride, b.count, smaller(b.features - d, +kFeatures));
+        inputs_.q.load(a.first + d * sizeof(T), a.stride, a.count,
+                       smaller(a.features - d, +kFeatures));
+        inputs_.k.load(b.first + d * sizeof(T), b.stride, b.count,
+                       smaller(b.features - d, +kFeatures));
         ptx::await_copies();
       } else {
         fill<kRows, kFeatures>(inputs_.q, a, d);

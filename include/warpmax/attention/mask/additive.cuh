@@ -82,7 +82,8 @@ struct TileStates {
 
   WARPMAX_DEVICE void show_faint() const {
     for (int64_t tile = threadIdx.x; tile < count; tile += kSummaryThreads) {
-      if (const uint8_t state = first[tile]; (state & kIsFaint) != 0) first[tile] = state | kShowsSome;
+      if (const uint8_t state = first[tile]; (state & kIsFaint) != 0)
+        first[tile] = state | kShowsSome;
     }
   }
 };
@@ -154,15 +155,18 @@ __global__ void __launch_bounds__(kSummaryThreads, 8)
     return has_long_tokens<T>(args, args.q, {batch, head, work.first_query}, queries) |
            has_long_tokens<T>(args, args.k, work.key_token(key), keys);
   };
-  if (__syncthreads_or(args.type == DType::kFloat16 ? has_long(__half{}) : has_long(__nv_bfloat16{})))
+  if (__syncthreads_or(args.type == DType::kFloat16 ? has_long(__half{})
+                                                    : has_long(__nv_bfloat16{})))
     return plane.show_faint();
 
-  const bool shares = (batch > 0 && shape.size[kBatch] == 1) || (head > 0 && shape.size[kHead] == 1);
+  const bool shares =
+      (batch > 0 && shape.size[kBatch] == 1) || (head > 0 && shape.size[kHead] == 1);
   if (shares || queries <= 0) return;
   const TileStates own{states(tile), shape.size[kKey]};
   if (!own.has_faint()) return;
   bool lacks = false;
-  for (int query = work.first_query + threadIdx.x; query <= work.last_query; query += kSummaryThreads) {
+  for (int query = work.first_query + threadIdx.x; query <= work.last_query;
+       query += kSummaryThreads) {
     lacks |= !with_type(args.bias_type, [&]<class Bias>(Bias) {
       return has_ordinary_key<Bias>(args, work, query, own);
     });

@@ -64,9 +64,10 @@ __global__ void __launch_bounds__(kSummaryThreads)
                            rows_of(args.hide), keys);
   }
   if (shape.has_bias && (state & kShowsSome) != 0) {
-    state = (state & kHidesSome) | with_type(args.bias_type, [&]<class Bias>(Bias) {
-              return summarise_bias(args, args.bias.row<Bias>(first) + key, rows_of(args.bias), keys);
-            });
+    state =
+        (state & kHidesSome) | with_type(args.bias_type, [&]<class Bias>(Bias) {
+          return summarise_bias(args, args.bias.row<Bias>(first) + key, rows_of(args.bias), keys);
+        });
   }
   if (threadIdx.x == 0) args.mask_summary.data[blockIdx.x] = static_cast<char>(state);
 }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "warpmax/attention/plan/bias_tiles.h"
-#include "warpmax/attention/plan/forward.h"
+#include "warpmax/attention/plan/plan.h"
+#include "warpmax/attention/plan/splits.h"
 
 namespace warpmax::attention {
 
@@ -33,15 +34,15 @@ struct BackwardPlan : Plan {
   TileOrder::Sizes key_order;
   // The main kernel converts those tiles of dQ that are complete in time.
   bool converts_dq_early = false;
-  int64_t step_splits = 1;  // of a key tile; `key_order` counts them among its heads
-  int64_t split_steps = 1;  // a short sequence takes no more splits than have this many each
+  int64_t step_splits = 1;    // of a key tile; `key_order` counts them among its heads
+  int64_t split_steps = 1;    // a short sequence takes no more splits than have this many each
   int64_t run_sequences = 1;  // of an item of the kernel for short sequences
   int64_t dbias_splits = 0;   // of the repeatable bias gradient; 0: the main kernel adds to it
 
   // Byte counts. The first lies before `workspace`, and the others behind it.
   int64_t row_terms = 0;       // kTermBytes per row
   int64_t dq_flags = 0;        // who has added to each tile's dQ
-  int64_t dq_tiles = 0;  // a DqTile for each item of `order`
+  int64_t dq_tiles = 0;        // a DqTile for each item of `order`
   int64_t dq_accumulator = 0;  // dQ in fp32, with no rows between sequences
   int64_t partial_dkv = 0;     // dK and then dV in fp32, for each split
   int64_t partial_dbias = 0;
@@ -51,7 +52,8 @@ struct BackwardPlan : Plan {
   constexpr int head_size() const { return kBackwardShapes[head_shape].head_size; }
 
   constexpr int64_t workspace_bytes() const {
-    return workspace.bytes() + row_terms + dq_flags + dq_tiles + dq_accumulator + partial_dkv + partial_dbias + shown_before;
+    return workspace.bytes() + row_terms + dq_flags + dq_tiles + dq_accumulator + partial_dkv +
+           partial_dbias + shown_before;
   }
 };
 
@@ -62,8 +64,9 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Backward
   order.tiles = params.ragged() ? params.packed_keys.tokens / plan.tile.keys + params.size[kBatch]
                                 : ceil_div(params.size[kKey], plan.tile.keys);
   // A plane's Q, dO and dQ are used by all its blocks.
-  const int64_t plane_bytes = ceil_div(params.size[kHead] * larger<int64_t>(params.size[kQuery], 1), order.heads) *
-                              (6 * params.head_size + 2 * params.value_size);
+  const int64_t plane_bytes =
+      ceil_div(params.size[kHead] * larger<int64_t>(params.size[kQuery], 1), order.heads) *
+      (6 * params.head_size + 2 * params.value_size);
   const int64_t fitting = larger<int64_t>(kBackwardSectionBytes / plane_bytes, 1);
   const bool uneven = params.window.bounded() || params.hide;
   const BackwardShape& shape = kBackwardShapes[plan.head_shape];
@@ -93,7 +96,8 @@ constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan,
 }
 
 // The steps of the items, going by a few key tiles of the longest sequence.
-constexpr Workload backward_workload(const Params& params, const BackwardPlan& plan, int64_t blocks) {
+constexpr Workload backward_workload(const Params& params, const BackwardPlan& plan,
+                                     int64_t blocks) {
   constexpr int kSamples = 8;
   const int64_t queries = params.size[kQuery];
   const int64_t keys = params.size[kKey];
@@ -104,25 +108,28 @@ constexpr Workload backward_workload(const Params& params, const BackwardPlan& p
     return ceil_div(larger<int64_t>(end - begin, 1), plan.tile.rows) * params.size[kHead] /
            params.key_heads;
   };
-  Workload load{plan.key_order.items(), larger(steps(0), steps(keys - 1)), 0, blocks, params.ragged()};
+  Workload load{plan.key_order.items(), larger(steps(0), steps(keys - 1)), 0, blocks,
+                params.ragged()};
   for (int sample = 0; sample < kSamples; ++sample) {
-    const int64_t own = steps(keys * (2 * sample + 1) / (2 * kSamples) / plan.tile.keys * plan.tile.keys);
+    const int64_t own =
+        steps(keys * (2 * sample + 1) / (2 * kSamples) / plan.tile.keys * plan.tile.keys);
     load.longest = larger(load.longest, own);
     load.mean += static_cast<double>(own) / kSamples;
   }
   if (params.ragged()) {
     load.mean *= smaller(static_cast<double>(params.out_tokens()) /
-                             static_cast<double>(params.size[kBatch] * queries), 1.0);
+                             static_cast<double>(params.size[kBatch] * queries),
+                         1.0);
   }
   return load;
 }
 
 // Splits a key tile's steps among blocks if there are too few key tiles to fill the GPU.
-constexpr void split_steps(const Params& params, int64_t blocks, bool orders_dq, BackwardPlan& plan) {
+constexpr void split_steps(const Params& params, int64_t blocks, bool orders_dq,
+                           BackwardPlan& plan) {
   if (2 * plan.key_order.items() > kBackwardSplitCosts.most_items * blocks) return;
   const Workload load = backward_workload(params, plan, blocks);
   plan.split_steps = choose_split_steps(load, kBackwardSplitCosts);
-  if (knob(0)) plan.split_steps = ceil_div(load.longest, knob(0));  // KNOB
   plan.step_splits = ceil_div(load.longest, plan.split_steps);
   plan.key_order = choose_key_order(params, plan, orders_dq);
   if (!load.is_even()) {
@@ -130,8 +137,8 @@ constexpr void split_steps(const Params& params, int64_t blocks, bool orders_dq,
     TileOrder::Sizes& order = plan.key_order;
     const int64_t sections = larger<int64_t>((order.items() + blocks) / (2 * blocks), 1);
     const int64_t planes = ceil_div(order.batches * order.heads, sections);
-    order.section_planes = plan.step_splits > 1 && !orders_dq ? planes : larger(planes, order.section_planes);
-    if (knob(7)) order.section_planes = knob(7);  // KNOB
+    order.section_planes =
+        plan.step_splits > 1 && !orders_dq ? planes : larger(planes, order.section_planes);
   }
   if (plan.step_splits == 1) return;
   plan.partial_dkv = 2 * plan.step_splits * params.out_batches() * params.key_heads *
@@ -153,9 +160,9 @@ constexpr BackwardPlan make_short_backward_plan(const Params& params, const Grad
   const int block_items = kShortTokens / plan.tile.rows;
   if (grad.bias && !grad.deterministic && grad.bias.strides.along[kBatch] == 0 &&
       params.size[kHead] == params.key_heads) {
-    plan.run_sequences = smaller(
-        ceil_div(plan.order.items(), block_items * kBlocksOfRuns * device.multiprocessors),
-        params.size[kBatch]);
+    plan.run_sequences =
+        smaller(ceil_div(plan.order.items(), block_items * kBlocksOfRuns * device.multiprocessors),
+                params.size[kBatch]);
   }
   plan.key_order = {ceil_div(params.size[kBatch], plan.run_sequences), params.key_heads};
   plan.blocks = ceil_div(plan.key_order.items(), block_items);
@@ -178,7 +185,8 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
   plan.blocks = plan.key_order.items();
   if (persistent) {
     plan.blocks = sharing * smaller(plan.blocks, at_once);
-    plan.converts_dq_early = has_dq_writers(plan.head_size()) && plan.summary.tiles() == 0 && !grad.bias;
+    plan.converts_dq_early =
+        has_dq_writers(plan.head_size()) && plan.summary.tiles() == 0 && !grad.bias;
   }
   if (plan.converts_dq_early) {
     plan.order.section_planes = 1;  // as the planes are finished
@@ -194,9 +202,10 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
 constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients& grad,
                                           const Device& device) {
   if (!has_scores(params)) return {};
-  BackwardPlan plan = size_of(params.type) > 2      ? make_generic_backward_plan(params)
-                      : has_short_sequences(params) ? make_short_backward_plan(params, grad, device)
-                                                    : make_tiled_backward_plan(params, grad, device);
+  BackwardPlan plan = size_of(params.type) > 2 ? make_generic_backward_plan(params)
+                      : has_short_sequences(params)
+                          ? make_short_backward_plan(params, grad, device)
+                          : make_tiled_backward_plan(params, grad, device);
   if (grad.bias && (grad.deterministic || plan.kernel == Kernel::kGeneric)) {
     plan.dbias_splits = choose_dbias_splits(params, grad, device.multiprocessors);
     plan.partial_dbias = partial_dbias_bytes(params, grad, plan.dbias_splits);

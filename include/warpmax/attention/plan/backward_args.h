@@ -17,14 +17,15 @@ struct BackwardArgs : KernelArgs {
   uint32_t rows_per_head = 0;
   uint32_t rows_per_batch = 0;      // 0 if ragged
   bool adds_bias_gradient = false;  // else a kernel of its own does, in a fixed order
-  bool has_dbias_writer = false;  // for that; it reads dS as the products do, so not with a transform
+  bool has_dbias_writer =
+      false;  // for that; it reads dS as the products do, so not with a transform
 
   char* short_terms = nullptr;
   char* row_terms = nullptr;
   float* dq_accumulator = nullptr;
   int* dq_flags = nullptr;
   DqTile* dq_tiles = nullptr;  // if converts_dq_early
-  View partial_dk;  // fp32, with rows of the kernel's head size; see partial_batch()
+  View partial_dk;             // fp32, with rows of the kernel's head size; see partial_batch()
   View partial_dv;
   char* partial_dbias = nullptr;
   int* shown_before = nullptr;  // laid out as the mask summary; see link_shown_tiles_kernel()
@@ -94,14 +95,16 @@ struct BackwardArgs : KernelArgs {
 inline BackwardArgs make_backward_args(const Params& params, const Gradients& grad,
                                        const BackwardPlan& plan, char* workspace) {
   BackwardArgs args{make_kernel_args(params, plan, workspace + plan.row_terms), grad,
-                    TileOrder(plan.key_order), Divisor(plan.step_splits), Divisor(plan.split_steps)};
+                    TileOrder(plan.key_order), Divisor(plan.step_splits),
+                    Divisor(plan.split_steps)};
   args.run_sequences = static_cast<int>(plan.run_sequences);
   args.plane_query_tiles = plan.order.tiles;
   args.plane_key_tiles = plan.key_order.tiles;
   args.rows_per_head = params.out_tokens();
   args.rows_per_batch = params.ragged() ? 0 : params.size[kHead] * params.out_tokens();
   args.adds_bias_gradient = grad.bias && !grad.deterministic && plan.kernel != Kernel::kGeneric;
-  args.has_dbias_writer = args.adds_bias_gradient && plan.kernel == Kernel::kSm90 && !params.active().transform;
+  args.has_dbias_writer =
+      args.adds_bias_gradient && plan.kernel == Kernel::kSm90 && !params.active().transform;
   args.short_terms = workspace;
   const bool wide = params.type == DType::kFloat64;
   args.row_terms = workspace + 2 * params.out_rows() *

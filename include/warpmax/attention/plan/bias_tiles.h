@@ -10,7 +10,8 @@ namespace warpmax::attention {
 struct BiasTiles {
   uint32_t count[kAxes];
 
-  static WARPMAX_INLINE constexpr BiasTiles of(const Params& params, const Gradients& grad, bool adding) {
+  static WARPMAX_INLINE constexpr BiasTiles of(const Params& params, const Gradients& grad,
+                                               bool adding) {
     constexpr TileShape kTile = kGenericTile;
     BiasTiles tiles{{static_cast<uint32_t>(params.size[kBatch]),
                      static_cast<uint32_t>(params.size[kHead]),
@@ -41,8 +42,10 @@ constexpr int64_t choose_dbias_splits(const Params& params, const Gradients& gra
                                       int multiprocessors) {
   constexpr int64_t kBlocks = 8;  // for each multiprocessor
   constexpr int64_t kFewestSteps = 2;
-  return larger<int64_t>(smaller(kBlocks * multiprocessors / BiasTiles::of(params, grad, false).total(),
-                                 BiasTiles::of(params, grad, true).total() / kFewestSteps), 1);
+  return larger<int64_t>(
+      smaller(kBlocks * multiprocessors / BiasTiles::of(params, grad, false).total(),
+              BiasTiles::of(params, grad, true).total() / kFewestSteps),
+      1);
 }
 
 constexpr int64_t partial_dbias_bytes(const Params& params, const Gradients& grad, int64_t splits) {

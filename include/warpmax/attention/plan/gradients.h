@@ -76,7 +76,8 @@ class SavedRow {
   // `dot` is the sum over the row of out times its gradient. Writes the sink's term.
   WARPMAX_INLINE RowTerms<Acc> terms(const Params& params, const Gradients& grad,
                                      RowIndex<int> token, Acc dot) const {
-    const auto terms = is_hidden(lse_) ? RowTerms<Acc>{} : RowTerms<Acc>{lse_, residual_, dot - grad_lse_};
+    const auto terms =
+        is_hidden(lse_) ? RowTerms<Acc>{} : RowTerms<Acc>{lse_, residual_, dot - grad_lse_};
     if (grad.sink) {
       *grad.sink.row<Acc>(token) =
           score_gradient(terms.probability(params.sink_of<Acc>(token.head)), Acc(0), terms.dot);

@@ -1,6 +1,8 @@
 // Which of a call's masks are summarised tile by tile before its main kernel runs.
 #pragma once
 
+#include <initializer_list>
+
 #include "warpmax/attention/plan/params.h"
 
 namespace warpmax::attention {
@@ -9,7 +11,9 @@ struct SummaryShape {
   int64_t size[kAxes] = {};  // in tiles; 1 where the masks are broadcast, and 0 without a summary
   bool has_bias = false;     // beside `hide`
 
-  WARPMAX_INLINE constexpr int64_t rows() const { return size[kBatch] * size[kHead] * size[kQuery]; }
+  WARPMAX_INLINE constexpr int64_t rows() const {
+    return size[kBatch] * size[kHead] * size[kQuery];
+  }
   WARPMAX_INLINE constexpr int64_t tiles() const { return rows() * size[kKey]; }
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>  // KNOB
 
 #include "warpmax/attention/plan/dropout.h"
 #include "warpmax/score/band.h"
@@ -10,11 +9,6 @@
 
 namespace warpmax::attention {
 
-constexpr int knob(int n) {  // KNOB
-  if (__builtin_is_constant_evaluated()) return 0;  // KNOB
-  const char name[3] = {'T', char('0' + n), 0};  // KNOB
-  return getenv(name) ? atoi(getenv(name)) : 0;  // KNOB
-}  // KNOB
 inline constexpr int kMaxHeadSize = 256;
 // Kernels index tokens and their distances in 32 bits.
 inline constexpr int64_t kMaxLength = int64_t{1} << 29;

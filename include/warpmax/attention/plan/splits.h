@@ -51,7 +51,8 @@ constexpr int64_t choose_split_steps(const Workload& load, const SplitCosts& cos
                                      int64_t most_splits) {
   int64_t best = 1;
   double best_cost = 0.9 * estimate_steps(load, costs, 1);
-  for (int64_t splits = 2; splits <= smaller<int64_t>(smaller(most_splits, load.longest), kMaxSplits);
+  for (int64_t splits = 2;
+       splits <= smaller<int64_t>(smaller(most_splits, load.longest), kMaxSplits);
        splits += load.is_even() ? 1 : splits) {
     if (const double cost = estimate_steps(load, costs, splits); cost < best_cost) {
       best = splits;

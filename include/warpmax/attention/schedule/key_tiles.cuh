@@ -15,7 +15,8 @@ struct KeyTile {
 
   // Where no summary says what the mask shows.
   static WARPMAX_DEVICE KeyTile of(const KernelArgs& args, const Work& work, int key, int keys) {
-    return {key, (work.seen_by_all.contains(key, keys) ? 0 : kCutByBand) | (args.hide ? kCutByMask : 0)};
+    return {key,
+            (work.seen_by_all.contains(key, keys) ? 0 : kCutByBand) | (args.hide ? kCutByMask : 0)};
   }
 
   WARPMAX_DEVICE bool is(uint32_t flag) const { return (flags & flag) != 0; }

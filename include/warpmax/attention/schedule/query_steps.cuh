@@ -27,7 +27,8 @@ class QuerySteps {
   WARPMAX_DEVICE QuerySteps(const BackwardArgs& args, const KeyWork& item)
       : position_(item.query_tiles.end * args.heads_per_key_head.value()) {
     // To the split's own first position that lies past the end.
-    if (item.splits > 1) position_ += item.splits - 1 - (position_ + item.splits - 1 - item.work.split) % item.splits;
+    if (item.splits > 1)
+      position_ += item.splits - 1 - (position_ + item.splits - 1 - item.work.split) % item.splits;
     ahead_.cut = kMayHaveMask && args.hide;  // without a summary, in every step
   }
 
@@ -75,8 +76,8 @@ class QuerySteps {
       predecessor = __ldg(args.shown_before + predecessor +
                           args.mask_summary.strides.offset(summary_row(item, at)));
     }
-    const bool sees = predecessor > 0 &&
-                      item.seeing((predecessor - 1) * kKeys, kKeys, kRows).contains(at.tile);
+    const bool sees =
+        predecessor > 0 && item.seeing((predecessor - 1) * kKeys, kKeys, kRows).contains(at.tile);
     return sees ? predecessor : 0;
   }
 
@@ -97,14 +98,16 @@ class QuerySteps {
       const uint32_t found = position < last ? 0 : state(args, item, position);
       const uint32_t shown = __ballot_sync(kAllLanes, (found & kShowsSome) != 0);
       if (shown == 0) continue;
-      go_to_first_shown(item, position_ - item.splits, shown, __ballot_sync(kAllLanes, (found & kHidesSome) != 0));
+      go_to_first_shown(item, position_ - item.splits, shown,
+                        __ballot_sync(kAllLanes, (found & kHidesSome) != 0));
       return true;
     }
     return false;
   }
 
   // Bit i of `shown` and `cut` is for this item's ith step from `from` on.
-  WARPMAX_DEVICE void go_to_first_shown(const KeyWork& item, int from, uint32_t shown, uint32_t cut) {
+  WARPMAX_DEVICE void go_to_first_shown(const KeyWork& item, int from, uint32_t shown,
+                                        uint32_t cut) {
     const int skipped = __ffs(shown) - 1;
     position_ = from - skipped * item.splits;
     ahead_ = {shown >> skipped, cut >> skipped};

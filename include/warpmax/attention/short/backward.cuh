@@ -81,7 +81,8 @@ struct BackwardTiles {
     }
   }
 
-  WARPMAX_DEVICE void add_dbias(const BackwardArgs& args, const Seat& seat, const Work& work) const {
+  WARPMAX_DEVICE void add_dbias(const BackwardArgs& args, const Seat& seat,
+                                const Work& work) const {
     Fragment<float, kShortTokens> sums;
     WARPMAX_UNROLL
     for (int e = 0; e < sums.kSize; ++e) sums[e] = dbias[e][threadIdx.x];
@@ -91,7 +92,9 @@ struct BackwardTiles {
 
 // Every warp of the block takes every barrier, whether or not it has work.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, kSize == 32 ? 4 : kSize == 64 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kSize == 32   ? 4
+                                            : kSize == 64 ? 3
+                                                          : 2)
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   static_assert(sizeof(BackwardTiles<T, kSize>) <= 99 * 1024, "consumer GPUs give a block no more");
   extern __shared__ __align__(128) char memory[];

@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kThreads, kSize <= 64 ? 6 : 4)
 
   // S = options(Q·Kᵀ)
   auto scores = seat.dot<kShortTokens>(work, tiles.q, tiles.k, 0);
-  const TileRules<T, kShortTokens, kAnyOptions, 32> rules(args, work, seat.first_row, KeyTile::of(args, work, 0, kShortTokens));
+  const TileRules<T, kShortTokens, kAnyOptions, 32> rules(args, work, seat.first_row,
+                                                          KeyTile::of(args, work, 0, kShortTokens));
   rules.apply(scores);
 
   // m = max S, P = exp(S − m) and l = sum P
@@ -54,7 +55,8 @@ __global__ void __launch_bounds__(kThreads, kSize <= 64 ? 6 : 4)
   for (int key = 0; key < kShortTokens; key += 16) {
     const uint32_t* own = weights + key / 4;
     const uint32_t run[1][4] = {{own[0], own[1], own[2], own[3]}};
-    if (key < work.keys.length) mma::multiply_values(run, tiles.v, out, seat.item_row + key, lane_index());
+    if (key < work.keys.length)
+      mma::multiply_values(run, tiles.v, out, seat.item_row + key, lane_index());
   }
   const RowFactors<float> final = finish_rows(args, work, seat.first_row, softmax);
   seat.queries(work, args.out).store<T>(out[0], final, args.value_size);

@@ -34,7 +34,8 @@ struct Tiles {
 
   WARPMAX_DEVICE void load_queries(const KernelArgs& args) {
     WARPMAX_NO_UNROLL
-    for (int number = threadIdx.x / q.kRowThreads; number < Traits::kRows; number += q.kRowsAtOnce) {
+    for (int number = threadIdx.x / q.kRowThreads; number < Traits::kRows;
+         number += q.kRowsAtOnce) {
       const TileRow row = work.row(args, number);
       q.load_row(threadIdx.x, number, args.q.row(work.token(row.index)),
                  row.exists ? args.head_size : 0);

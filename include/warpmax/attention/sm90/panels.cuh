@@ -13,14 +13,14 @@ inline constexpr int kPanelColumns = ptx::SharedMatrix::kPanelColumns;
 inline constexpr int kRowBytes = ptx::SharedMatrix::kRowBytes;
 
 // One lane calls these two.
-template <int kPanels, int kPanelRows, bool kToBoth = false>
+template <int kPanels, int kPanelRows>
 WARPMAX_DEVICE void load_panels(const Params& params, ptx::SharedBarrier& loaded, char* target,
                                 const CUtensorMap& map, TokenAddress at, int column = 0) {
   WARPMAX_UNROLL
   for (int panel = 0; panel < kPanels; ++panel) {
     loaded.load_tile(
         target + panel * kPanelRows * kRowBytes, map,
-        {column + panel * kPanelColumns, at.head, at.token, at.outer, TokenAddress::fifth(params)}, kToBoth);
+        {column + panel * kPanelColumns, at.head, at.token, at.outer, TokenAddress::fifth(params)});
   }
 }
 
@@ -42,7 +42,8 @@ WARPMAX_DEVICE void start_dot(const ptx::SharedMatrix& rows, const ptx::SharedMa
   WARPMAX_UNROLL
   for (int d = 0; d < kSize; d += 16) {
     const int column = d / kRun * ceil_div(kRun, kPanelColumns) * kPanelColumns + d % kRun;
-    ptx::Product<kKeys>::template from_shared<T>(result.value, rows.at(0, d), keys.at(0, column), d > 0);
+    ptx::Product<kKeys>::template from_shared<T>(result.value, rows.at(0, d), keys.at(0, column),
+                                                 d > 0);
   }
   ptx::commit_products();
 }

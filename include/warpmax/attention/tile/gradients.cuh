@@ -75,26 +75,27 @@ struct LaneTerms {
 
 // Adds dS of a warp's rows, from `key` on, to the bias's gradient.
 template <int kKeys>
-  WARPMAX_DEVICE void add_bias_gradient(const BackwardArgs& args, const Work& work, int first_row, int key, const Fragment<float, kKeys>& grads) {
-    const int lane = fresh_lane_index();
-    const int first = key + lane_column(lane);
-    WARPMAX_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const TileRow row = work.row(args, first_row + lane_row(lane, r));
-      float* target = args.grad.bias.row<float>(row.index) + first;
-      const int columns = row.exists ? work.keys.length - first : 0;
-      if (columns >= kKeys - lane_column(lane) && reinterpret_cast<uintptr_t>(target) % 8 == 0) {
-        WARPMAX_UNROLL
-        for (int e = 2 * r; e < grads.kSize; e += 4)
-          ptx::add_to(target + column_of(e), grads[e], grads[e + 1]);
-        continue;
-      }
+WARPMAX_DEVICE void add_bias_gradient(const BackwardArgs& args, const Work& work, int first_row,
+                                      int key, const Fragment<float, kKeys>& grads) {
+  const int lane = fresh_lane_index();
+  const int first = key + lane_column(lane);
+  WARPMAX_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const TileRow row = work.row(args, first_row + lane_row(lane, r));
+    float* target = args.grad.bias.row<float>(row.index) + first;
+    const int columns = row.exists ? work.keys.length - first : 0;
+    if (columns >= kKeys - lane_column(lane) && reinterpret_cast<uintptr_t>(target) % 8 == 0) {
       WARPMAX_UNROLL
-      for (int e = 0; e < grads.kSize; ++e) {
-        if (row_of(e) == r && column_of(e) < columns) ptx::add_to(target + column_of(e), grads[e]);
-      }
+      for (int e = 2 * r; e < grads.kSize; e += 4)
+        ptx::add_to(target + column_of(e), grads[e], grads[e + 1]);
+      continue;
+    }
+    WARPMAX_UNROLL
+    for (int e = 0; e < grads.kSize; ++e) {
+      if (row_of(e) == r && column_of(e) < columns) ptx::add_to(target + column_of(e), grads[e]);
     }
   }
+}
 
 struct Nothing {
   WARPMAX_DEVICE void operator()() const {}
@@ -192,7 +193,8 @@ class TileGradients {
   template <class Derivatives>
   WARPMAX_DEVICE void pass_through_options(Scores& grads, const Derivatives& derivatives) const {
     if constexpr (kGeneral && sizeof(T) == 2) {
-      if (args_.adds_bias_gradient && !args_.has_dbias_writer) add_bias_gradient(args_, work_, first_row_, key_, grads);
+      if (args_.adds_bias_gradient && !args_.has_dbias_writer)
+        add_bias_gradient(args_, work_, first_row_, key_, grads);
     }
     pass_through_transform(grads, derivatives);
   }

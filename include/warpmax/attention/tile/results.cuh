@@ -45,7 +45,8 @@ WARPMAX_DEVICE void store_unrounded(const Fragment<float, kColumns>& values, int
     WARPMAX_UNROLL
     for (int e = 2 * r; e < values.kSize; e += 4) {
       if (column_of(e) >= own_columns) continue;
-      *reinterpret_cast<float2*>(row + lane_column(lane) + column_of(e)) = {values[e], values[e + 1]};
+      *reinterpret_cast<float2*>(row + lane_column(lane) + column_of(e)) = {values[e],
+                                                                            values[e + 1]};
     }
   }
 }
@@ -70,7 +71,9 @@ WARPMAX_DEVICE void store_fragment(const Fragment<float, kColumns>& values,
   WARPMAX_UNROLL
   for (int r = 0; r < 2; ++r) {
     T* row = target(lane_row(lane, r));
-    const int own_columns = row != nullptr ? (kColumns % 32 == 0 ? columns : smaller(columns, kColumns)) - first_column : 0;
+    const int own_columns =
+        row != nullptr ? (kColumns % 32 == 0 ? columns : smaller(columns, kColumns)) - first_column
+                       : 0;
     WARPMAX_UNROLL
     for (int column = 0; column < kColumns; column += 32) {
       uint32_t pairs[4] = {};

@@ -36,14 +36,16 @@ WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Wo
     for (int i = 0; i < 2 * kRuns; ++i) {
       WARPMAX_UNROLL
       for (int f = 0; f < kAtOnce; ++f)
-        dots[i % 2] += static_cast<Acc>(runs[i][0].feature[f]) * static_cast<Acc>(runs[i][1].feature[f]);
+        dots[i % 2] +=
+            static_cast<Acc>(runs[i][0].feature[f]) * static_cast<Acc>(runs[i][1].feature[f]);
     }
   }
   for (Acc& dot : dots) dot = quad_sum(dot);
 
   const int number = first_row + lane_row(lane, lane % 2);
   if (lane % 4 >= 2 || work.first_query + number > work.last_query) return {};
-  const RowTerms<Acc> terms = saved.terms(args, args.grad, token(lane % 2), lane % 2 == 0 ? dots[0] : dots[1]);
+  const RowTerms<Acc> terms =
+      saved.terms(args, args.grad, token(lane % 2), lane % 2 == 0 ? dots[0] : dots[1]);
   args.terms_of<Acc>(args.rows_of(work))[number] = terms;
   return ShortTerms<Acc>::of(terms);
 }
@@ -53,7 +55,8 @@ WARPMAX_DEVICE LaneTerms<ShortTerms<float>> share_terms(ShortTerms<float> own) {
   LaneTerms<ShortTerms<float>> terms;
   WARPMAX_UNROLL
   for (int r = 0; r < 2; ++r)
-    terms.row[r] = {__shfl_sync(kAllLanes, own.offset, r, 4), __shfl_sync(kAllLanes, own.dot, r, 4)};
+    terms.row[r] = {__shfl_sync(kAllLanes, own.offset, r, 4),
+                    __shfl_sync(kAllLanes, own.dot, r, 4)};
   return terms;
 }
 

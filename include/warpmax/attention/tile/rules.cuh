@@ -15,11 +15,11 @@ namespace warpmax::attention {
 // a call lacks costs as much as 30 instructions, so the usual sets have loops of their own.
 using Options = uint32_t;
 inline constexpr Options kNoOptions = 0;
-inline constexpr Options kMask = 1;         // in the tiles that it cuts
-inline constexpr Options kDropout = 2;      // always
-inline constexpr Options kStagedBias = 4;   // always, and nothing else changes the scores
-inline constexpr Options kAnyOptions = 8;   // those that the call has
-inline constexpr Options kGivenDraws = 16;  // with any of those: dropout's bits come by keep()
+inline constexpr Options kMask = 1;           // in the tiles that it cuts
+inline constexpr Options kDropout = 2;        // always
+inline constexpr Options kStagedBias = 4;     // always, and nothing else changes the scores
+inline constexpr Options kAnyOptions = 8;     // those that the call has
+inline constexpr Options kGivenDraws = 16;    // with any of those: dropout's bits come by keep()
 inline constexpr Options kTransform = 32;     // always, and nothing else changes the scores
 inline constexpr Options kPositionTerm = 64;  // the same
 inline constexpr Options kChangesScores = kStagedBias | kTransform | kPositionTerm;
@@ -191,7 +191,8 @@ class TileRules {
   WARPMAX_DEVICE void scale_and_transform_all(Scores& scores,
                                               KeepDerivatives keep_derivatives) const {
     const auto transform = [&](Acc product) {
-      return transform_score<Acc, kSmall>(args_, apply_scale<kSmall>(product, args_.scale.as<Acc>()));
+      return transform_score<Acc, kSmall>(args_,
+                                          apply_scale<kSmall>(product, args_.scale.as<Acc>()));
     };
     WARPMAX_UNROLL
     for (int e = 0; e < Scores::kSize; e += 2) {

@@ -52,7 +52,8 @@ class DkvWarpgroup {
       // Or the compiler would choose the tensors before the loop, in registers that it needs.
       const int warp = fresh_thread_index() / kLanes - 4 * (1 + Shared::kDsWarpgroups);
       WARPMAX_UNROLL
-      for (int g = 0; g < kGradients; ++g) store(kGradients == 2 ? g == 1 : warp >= 4, rows, sums[g]);
+      for (int g = 0; g < kGradients; ++g)
+        store(kGradients == 2 ? g == 1 : warp >= 4, rows, sums[g]);
     }
   }
 

@@ -26,12 +26,14 @@ WARPMAX_DEVICE bool await_additions(Pipeline<Traits>& shared, const int* count, 
 inline constexpr int kPartColumns = 32;
 
 template <class Traits>
-WARPMAX_DEVICE void convert_part(const BackwardArgs& args, const DqTile& tile, int row, int column) {
+WARPMAX_DEVICE void convert_part(const BackwardArgs& args, const DqTile& tile, int row,
+                                 int column) {
   testing::note_loop<Traits>();
   using T = typename Traits::T;
   const float scale = args.dq_dk_scale.as<float>();
   const auto values =
-      DqRows(args.dq_of(tile.rows, Traits::kHeadSize), Traits::kHeadSize, row, column).read<kPartColumns>();
+      DqRows(args.dq_of(tile.rows, Traits::kHeadSize), Traits::kHeadSize, row, column)
+          .read<kPartColumns>();
   store_fragment<T>(values, {{scale, scale}}, args.head_size - column, [&](int number) {
     const int64_t offset = tile.offset + (row + number) * args.grad.q.strides.along[kQuery];
     return reinterpret_cast<T*>(args.grad.q.data + offset) + column;

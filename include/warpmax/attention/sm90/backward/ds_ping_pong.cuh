@@ -30,10 +30,10 @@ class PingPongDs {
   WARPMAX_DEVICE void take_step(uint32_t flags) {
     testing::note_loop<PingPongDs, kOptions>();
     // dP = dO·Vᵀ starts as soon as the options leave registers for it.
-    constexpr DpStart kDpStart = kOptions == kNoOptions          ? kAtOnce
-                                 : kOptions == kAnyOptions       ? kAfterP
+    constexpr DpStart kDpStart = kOptions == kNoOptions             ? kAtOnce
+                                 : kOptions == kAnyOptions          ? kAfterP
                                  : (kOptions & kChangesScores) != 0 ? kAfterS
-                                                                 : kAfterRules;
+                                                                    : kAfterRules;
     constexpr int kBiasKeys = kOptions == kAnyOptions ? 32 : Shared::kKeys;
     constexpr bool kBothRun = kDpStart <= kAfterRules;
     const Tiles tiles(shared_, step_, flags, first_row());

@@ -10,7 +10,8 @@ namespace warpmax::attention::sm90::backward {
 enum class DqLeaves : uint8_t { kInOwnStep, kAfterS, kAfterP, kAfterPIsWritten, kAfterDs };
 
 // As late as the registers allow. With a single stage, there is time while that is loaded.
-WARPMAX_DEVICE constexpr DqLeaves dq_leaves(int stages, int keys, int dq_columns, bool changes_scores) {
+WARPMAX_DEVICE constexpr DqLeaves dq_leaves(int stages, int keys, int dq_columns,
+                                            bool changes_scores) {
   if (stages == 1) return DqLeaves::kInOwnStep;
   if (changes_scores) return DqLeaves::kAfterS;
   if (keys > 64) return DqLeaves::kAfterP;
@@ -46,7 +47,8 @@ class PipelinedDs {
     constexpr int kStages = Shared::stages(kHasBias || kGeneral);
     constexpr bool kChanges = (kOptions & kChangesScores) != 0;
     constexpr bool kKeepsDerivatives = (kOptions & (kAnyOptions | kTransform)) != 0;
-    constexpr DqLeaves kDqLeaves = dq_leaves(kStages, Shared::kKeys, Shared::kDqColumns, kChanges || kGeneral);
+    constexpr DqLeaves kDqLeaves =
+        dq_leaves(kStages, Shared::kKeys, Shared::kDqColumns, kChanges || kGeneral);
     constexpr bool kDefers = kDqLeaves != kInOwnStep;
     constexpr bool kDpRunsFirst = kDqLeaves == kAfterDs;
     // With a stage to spare, the next step is loaded early, and this one's dK may start late. Not

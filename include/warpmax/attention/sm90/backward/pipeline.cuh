@@ -9,8 +9,8 @@
 //
 // Where the last is not needed, its warp converts finished tiles of dQ, and follows no steps.
 //
-// Above head size 128, two partner blocks take the same steps, each with half of the keys. They read
-// each other's dS, and each works out half the columns of dQ. That halves the additions to its
+// Above head size 128, two partner blocks take the same steps, each with half of the keys. They
+// read each other's dS, and each works out half the columns of dQ. That halves the additions to its
 // accumulator, whose rate in L2 would be the limit.
 #pragma once
 
@@ -186,7 +186,7 @@ struct Pipeline {
   float staged_dq[kDsWarpgroups][larger<int>(kDqBytes / sizeof(float), 4)];
   ShortTerms<float> step_terms[kSlots][kRows];
   QueryStep steps[kSlots];
-  KeyWork item;  // the producer's
+  KeyWork item;      // the producer's
   DqTile converted;  // the dQ converter's
 
   ptx::SharedBarrier last_item_loaded;  // it has one phase, which is tested and never awaited

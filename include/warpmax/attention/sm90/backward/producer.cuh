@@ -1,8 +1,5 @@
 // The warp that finds a block's work and loads it.
 #pragma once
-#ifndef VARIANT  // KNOB
-#define VARIANT 0  // KNOB
-#endif  // KNOB
 
 #include "warpmax/attention/sm90/backward/pipeline.cuh"
 #include "warpmax/attention/tile/gradient_results.cuh"
@@ -14,8 +11,6 @@ class Producer {
   using Shared = Pipeline<Traits>;
   static constexpr int kRows = Traits::kRows;
   static constexpr int kKeys = Shared::kKeys;
-  // L2 is the limit for partners, so each loads Q or dO for both.
-  static constexpr bool kSharesLoads = Shared::kHasPartner && VARIANT == 1;
   using Queries = QuerySteps<kRows, Traits::kKeys, Traits::kGeneral>;
 
  public:
@@ -93,7 +88,8 @@ class Producer {
     for (int key = lane / 8; key < smaller(rows.count, kKeys); key += 4) {
       char* row = rows.row(args_, of_keys, key);
       WARPMAX_NO_UNROLL
-      for (int byte = lane % 8 * 16; byte < bytes; byte += 8 * 16) ptx::store_if(true, row + byte, {});
+      for (int byte = lane % 8 * 16; byte < bytes; byte += 8 * 16)
+        ptx::store_if(true, row + byte, {});
     }
   }
 
@@ -116,7 +112,6 @@ class Producer {
       if (ptx::elected()) queries.describe(args_, item(), shared_.queries(step_));
       if (!queries.advance(args_, item())) flags_ |= kEndsItem;
       if (stages() < kSlots) shared_.finished.await(step_ - stages());
-      if constexpr (kSharesLoads) meet_partner();  // its stage is free too
       if (ptx::elected()) load_step();
       if ((flags_ & kStartsItem) != 0) load_keys();
 
@@ -139,10 +134,8 @@ class Producer {
                             Shared::kBiasPanels * maps_.bias_rows * kRowBytes);
     const Work& work = step.work;
     const auto at = TokenAddress::of(args_, work.batch, work.head, work.queries, work.first_query);
-    if (!kSharesLoads || Shared::part() == 0)
-      load_panels<Shared::kPanels, kRows, kSharesLoads>(args_, loaded, stage.q, maps_.q, at);
-    if (!kSharesLoads || Shared::part() == 1)
-    load_panels<Shared::kValuePanels, kRows, kSharesLoads>(args_, loaded, stage.grad_out, maps_.grad_out, at);
+    load_panels<Shared::kPanels, kRows>(args_, loaded, stage.q, maps_.q, at);
+    load_panels<Shared::kValuePanels, kRows>(args_, loaded, stage.grad_out, maps_.grad_out, at);
     load_terms(step.rows, loaded);
     if (!has_bias()) return;
     load_panels<Shared::kBiasPanels, kRows>(args_, loaded, stage.bias(), maps_.bias,

@@ -23,9 +23,9 @@ struct Pipeline {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
   static_assert(kConsumers == 2 || kConsumers == 3);
 
-  // The kernel that does not gets short or masked sequences, whose uneven steps would wait for each other.
-  static constexpr bool kPingPongs =
-      Traits::kGeneral || Traits::kHeadSize > 64 || kConsumers > 2;
+  // The kernel that does not gets short or masked sequences, whose uneven steps would wait for each
+  // other.
+  static constexpr bool kPingPongs = Traits::kGeneral || Traits::kHeadSize > 64 || kConsumers > 2;
 
   static constexpr bool kTakesMask =
       Traits::kGeneral || plain_takes_mask(Kernel::kSm90, Traits::kValueSize);
