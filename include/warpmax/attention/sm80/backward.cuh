@@ -28,7 +28,7 @@ struct BackwardTiles {
   Scores p;
   Scores ds;
   KeyWork item;
-  QueryStep steps[2];
+  QueryStep step;
   uint32_t claimed;
 
   // CUDA promises no order in which blocks start. So where they wait for each other, they take
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   if (!find_key_work(args, tiles.claim_item(args), found)) return;
   if (threadIdx.x == 0) {
     tiles.item = found;
-    tiles.steps[0].work = tiles.steps[1].work = found.work;
+    tiles.step.work = found.work;
   }
   ptx::sync_threads();  // they are written
   const KeyWork& item = tiles.item;
@@ -107,24 +107,24 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   const int own_column = warp % kSumSharing * (Traits::kHeadSize / kSumSharing);
 
   QuerySteps<kTokens, kTokens, Traits::kGeneral> queries(args, item);
-  const auto load_step = [&](QueryStep& step) {
+  const auto load_step = [&] {
     const QueryPlace at = queries.place(args, item);
     tiles.load_rows(tiles.grad_out, args.grad.out, args.value_size, at);
     tiles.load_rows(tiles.q, args.q, args.head_size, at);
-    if (fresh_thread_index() == 0) queries.describe(args, item, step);
+    if (fresh_thread_index() == 0) queries.describe(args, item, tiles.step);
   };
   bool has_next = queries.advance(args, item);
   if (has_next) {
     tiles.load_keys(args);
-    load_step(tiles.steps[0]);
+    load_step();
   }
 
   Sums dk = {};
   Sums dv = {};
-  for (int parity = 0; has_next; parity ^= 1) {
+  while (has_next) {
     ptx::await_copies();
     ptx::sync_threads();  // the step and its rows are here, and the last dS has been read
-    const QueryStep& step = tiles.steps[parity];
+    const QueryStep& step = tiles.step;
     const auto row = [&](int part) { return first_row + part * kWarpRows; };
     const auto rules = for_parts<kScoreParts>([&](int p) {
       return TileGradients<T, kOwnKeys, kOptionsOf<Traits>>(args, step.work, row(p),
@@ -164,12 +164,12 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     multiply_scores<true>(tiles.p, first_token, tiles.grad_out, own_column, dv);
     multiply_scores<true>(tiles.ds, first_token, tiles.q, own_column, dk);
     has_next = queries.advance(args, item);
-    ptx::sync_threads();  // the rows have been read
-    if (has_next) load_step(tiles.steps[parity ^ 1]);
-
-    // dQ += dS·K
     const DqOrder order(args, step, kTokens);
     const TileRows own_rows{step.rows.first + first_token, step.rows.count - first_token};
+    ptx::sync_threads();  // the step and its rows have been read
+    if (has_next) load_step();
+
+    // dQ += dS·K
     Sums dq = {};
     multiply_scores<false>(tiles.ds, first_token, tiles.k, own_column, dq);
     const auto add_dq = [&](int rows) {
