@@ -73,11 +73,11 @@ def test_a_window_anywhere_in_the_chunks(backend, left, queries):
         check_attention(*qkv, window=(left, 0))
 
 
-@pytest.mark.parametrize("size", [64, 256])
+@pytest.mark.parametrize("size", [64, 192, 256])
 def test_multiprocessors_can_be_left_free(backend, monkeypatch, size):
     count = torch.cuda.get_device_properties().multi_processor_count
     qkv = make_qkv(backend, torch.bfloat16, 2, 600, 600, 4, 2, size)
-    for free in (8, count - 1):
+    for free in (8, count - 7, count - 1):
         monkeypatch.setenv("WARPMAX_FREE_MULTIPROCESSORS", str(free))
         check_attention(*qkv, causal=True)
         check_gradients(*qkv, causal=True)

@@ -305,6 +305,30 @@ TEST(AttentionPlan, ShortSequencesShareBlocksAndNeedNoAccumulator) {
   EXPECT_EQ(make_plan(dense(1000, 8, 8, 17, 65), kHopper).kernel, Kernel::kSm90);
 }
 
+TEST(AttentionPlan, KernelsStartEarlyOnlyAsHoppersCode) {
+  for (const Params& params : {dense(2, 8, 8, 1, 9000), dense(2, 8, 8, 500, 500)}) {
+    for (const Device device : {kHopper, Device{Kernel::kSm80, 148}}) {
+      const bool hopper = device.half_kernel == Kernel::kSm90;
+      EXPECT_EQ(make_plan(params, device).starts_early, hopper);
+      EXPECT_EQ(make_backward_plan(params, {}, device).starts_early, hopper);
+    }
+  }
+}
+
+TEST(AttentionPlan, LengthsThatOnlyTheDeviceKnowsAreSplit) {
+  const int32_t numbers = 0;
+  Params cache = dense(16, 32, 8, 1, 131'072);
+  cache.packed_queries = {{&numbers}, {}, 16};
+  cache.packed_keys = {{&numbers}, {&numbers}, int64_t{16} * 131'072};
+  EXPECT_LE(make_plan(cache, kHopper).chunk_keys, 8192);
+
+  Params text = dense(64, 8, 8, 65'536, 77);
+  text.packed_queries = {{&numbers}, {}, 70'000};
+  text.packed_keys = {{&numbers}, {}, int64_t{64} * 77};
+  EXPECT_GT(make_backward_plan(text, {}, kHopper).step_splits, 1);
+  EXPECT_GT(make_backward_plan(dense(2, 64, 1, 64, 64), {}, kHopper).blocks, 16);
+}
+
 TEST(AttentionPlan, OnlyALargeCallLooksForTilesThatItsBiasHides) {
   const auto looks = [](int64_t batch, const View& hide = {}) {
     char data = 0;

@@ -9,7 +9,8 @@ namespace {
 
 template <class T>
 cudaError_t find_row_terms(const BackwardLaunch& launch) {
-  return launch_kernel(row_terms_kernel<T>, Grid::starting_early(launch.args.order.items()),
+  return launch_kernel(row_terms_kernel<T>,
+                       Grid::starting_early(launch.plan, launch.args.order.items()),
                        launch.plan.tile.rows / kWarpRows * kLanes, 0, launch.stream, launch.args,
                        launch.plan.head_size());
 }

@@ -22,14 +22,14 @@ cudaError_t attend(const Launch& launch) {
   } else {
     const KernelArgs& args = launch.args;
     if (args.counter != nullptr && !args.mask_summary)
-      WARPMAX_TRY(launch_kernel(clear_counter_kernel, Grid::starting_early(1), 1, 0, launch.stream,
-                                args.counter));
+      WARPMAX_TRY(launch_kernel(clear_counter_kernel, Grid::starting_early(launch.plan, 1), 1, 0,
+                                launch.stream, args.counter));
     WARPMAX_TRY(summarise_mask(launch));
     WARPMAX_TRY(launch_half<T>(launch));
     if (args.split_sums == nullptr) return cudaSuccess;
     const int threads = ceil_div(args.value_size, kLanes) * kLanes;
-    return launch_kernel(combine_kernel<T>, Grid::starting_early(args.out_rows()), threads, 0,
-                         launch.stream, args);
+    return launch_kernel(combine_kernel<T>, Grid::starting_early(launch.plan, args.out_rows()),
+                         threads, 0, launch.stream, args);
   }
 }
 
@@ -57,8 +57,8 @@ cudaError_t summarise_mask(const Launch& launch, int* shown_before) {
   if (larger(shape.tiles(), shape.has_bias ? token_tiles : 0) > INT32_MAX)
     return cudaErrorInvalidConfiguration;
   const auto run = [&](auto kernel, int64_t blocks, const auto&... arguments) {
-    return launch_kernel(kernel, Grid::starting_early(blocks), kSummaryThreads, 0, launch.stream,
-                         arguments...);
+    return launch_kernel(kernel, Grid::starting_early(launch.plan, blocks), kSummaryThreads, 0,
+                         launch.stream, arguments...);
   };
   WARPMAX_TRY(run(summarise_mask_kernel, shape.tiles(), args, shape));
   if (shape.has_bias)

@@ -112,9 +112,10 @@ struct Grid {
   Grid(dim3 blocks) : blocks(blocks) {}
   Grid(int64_t blocks, int cluster_blocks = 1) : blocks(blocks), cluster_blocks(cluster_blocks) {}
 
-  static Grid starting_early(int64_t blocks, int cluster_blocks = 1) {
+  // Where the plan allows it.
+  static Grid starting_early(const Plan& plan, int64_t blocks, int cluster_blocks = 1) {
     Grid grid(blocks, cluster_blocks);
-    grid.starts_early = true;
+    grid.starts_early = plan.starts_early;
     return grid;
   }
 };

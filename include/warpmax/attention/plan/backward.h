@@ -127,9 +127,14 @@ constexpr Workload backward_workload(const Params& params, const BackwardPlan& p
 // Splits a key tile's steps among blocks if there are too few key tiles to fill the GPU.
 constexpr void split_steps(const Params& params, int64_t blocks, bool orders_dq,
                            BackwardPlan& plan) {
-  if (2 * plan.key_order.items() > kBackwardSplitCosts.most_items * blocks) return;
+  constexpr int64_t kMostItems = 16;  // for each block; a ragged batch has many that are no tile
+  const int64_t whole_tiles =
+      params.out_batches() * params.key_heads * ceil_div(params.key_tokens(), plan.tile.keys);
+  const int64_t most_splits = smaller(kBackwardSplitCosts.most_items * blocks / whole_tiles,
+                                      kMostItems * blocks / plan.key_order.items());
+  if (most_splits < 2) return;
   const Workload load = backward_workload(params, plan, blocks);
-  plan.split_steps = choose_split_steps(load, kBackwardSplitCosts);
+  plan.split_steps = choose_split_steps(load, kBackwardSplitCosts, most_splits);
   plan.step_splits = ceil_div(load.longest, plan.split_steps);
   plan.key_order = choose_key_order(params, plan, orders_dq);
   if (!load.is_even()) {
@@ -170,6 +175,14 @@ constexpr BackwardPlan make_short_backward_plan(const Params& params, const Grad
   return plan;
 }
 
+// An item of the kernel for short sequences takes a group's heads in turn, and cannot be split.
+constexpr bool takes_short_backward(const Params& params, const Device& device) {
+  constexpr int64_t kMostHeadsInTurn = 4;
+  return has_short_sequences(params) &&
+         (params.size[kHead] <= kMostHeadsInTurn * params.key_heads ||
+          params.size[kBatch] * params.key_heads >= device.multiprocessors);
+}
+
 constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Gradients& grad,
                                                 const Device& device) {
   BackwardPlan plan;
@@ -203,9 +216,10 @@ constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients&
                                           const Device& device) {
   if (!has_scores(params)) return {};
   BackwardPlan plan = size_of(params.type) > 2 ? make_generic_backward_plan(params)
-                      : has_short_sequences(params)
+                      : takes_short_backward(params, device)
                           ? make_short_backward_plan(params, grad, device)
                           : make_tiled_backward_plan(params, grad, device);
+  plan.starts_early = device.runs_hopper_code();
   if (grad.bias && (grad.deterministic || plan.kernel == Kernel::kGeneric)) {
     plan.dbias_splits = choose_dbias_splits(params, grad, device.multiprocessors);
     plan.partial_dbias = partial_dbias_bytes(params, grad, plan.dbias_splits);

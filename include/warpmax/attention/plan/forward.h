@@ -45,7 +45,8 @@ constexpr void split_dense_keys(const Params& params, int64_t blocks, Plan& plan
   const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
   const int64_t tiles = ceil_div(smaller(keys, band + plan.tile_queries()), plan.tile.keys);
   const int64_t steps = choose_split_steps(
-      {plan.order.items(), tiles, static_cast<double>(tiles), blocks}, kForwardSplitCosts);
+      {plan.order.items(), tiles, static_cast<double>(tiles), blocks}, kForwardSplitCosts,
+      kForwardSplitCosts.most_items * blocks / plan.order.items());
   if (steps == tiles) return;
   plan.chunk_keys = steps * plan.tile.keys;
   // A window may start anywhere in a chunk.
@@ -62,10 +63,16 @@ constexpr void split_ragged_keys(const Params& params, int64_t blocks, Plan& pla
   const int64_t all_tiles = ceil_div(params.key_tokens(), plan.tile.keys);
   const int64_t items = plan.order.heads * query_tiles * batches;
   if (items == 0 || items > kMostItems * blocks) return;
-  const double mean = static_cast<double>(all_tiles) / static_cast<double>(batches);
-  const int64_t steps = choose_split_steps({items, longest, mean, blocks, true}, kForwardSplitCosts,
-                                           kForwardSplitCosts.most_items * blocks * longest /
-                                               (plan.order.heads * query_tiles * all_tiles));
+  double mean = static_cast<double>(all_tiles) / static_cast<double>(batches);
+  int64_t most_items = kForwardSplitCosts.most_items;
+  if (params.packed_keys.used.data != nullptr && plan.kernel == Kernel::kDecode) {
+    // The slots of a cache say little about its lengths, and this kernel's empty items are cheap.
+    mean /= 8;
+    most_items = kMostItems;
+  }
+  const int64_t steps = choose_split_steps(
+      {items, longest, mean, blocks, true}, kForwardSplitCosts,
+      most_items * blocks * longest / (plan.order.heads * query_tiles * all_tiles));
   const int64_t chunks = params.key_tokens() / (steps * plan.tile.keys) + batches;
   const int64_t chunk_bytes = params.size[kHead] * params.size[kQuery] * params.value_size * 4;
   if (steps == longest || chunks > kMostBytes / chunk_bytes) return;
@@ -137,6 +144,7 @@ constexpr Plan make_plan(const Params& params, const Device& device, bool has_wo
   const bool grouped = params.size[kHead] > params.key_heads;
   if (has_short_sequences(params) && !(decodes && grouped)) return make_short_plan(params);
   Plan plan;
+  plan.starts_early = device.runs_hopper_code();
   const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
   if (decodes) {
     plan_decode_tiles(params, plan);

@@ -20,6 +20,7 @@ struct SummaryShape {
 // A bias may be an additive mask. Finding out takes two launches, which small calls would feel.
 constexpr bool may_hide_tiles_by_bias(const Params& params, int packed_heads) {
   constexpr int64_t kFewestKeys = 512;
+  constexpr int64_t kFewestQueries = 256;  // as the second launch may read all the keys
   const int64_t* bias = params.bias.strides.along;
   if (!params.bias || bias[kKey] == 0 || (packed_heads > 1 && bias[kHead] != 0)) return false;
   // A finer summary would read `hide` many times over.
@@ -29,7 +30,8 @@ constexpr bool may_hide_tiles_by_bias(const Params& params, int packed_heads) {
   // One for each head that the batch shares is seldom a mask.
   const bool looks_learned = bias[kHead] != 0 && bias[kBatch] == 0;
   const int64_t fewest_scores = int64_t{1} << (looks_learned ? 30 : 26);
-  return params.size[kKey] >= kFewestKeys && params.out_rows() >= fewest_scores / params.size[kKey];
+  return params.size[kKey] >= kFewestKeys && params.size[kQuery] >= kFewestQueries &&
+         params.out_rows() >= fewest_scores / params.size[kKey];
 }
 
 constexpr SummaryShape choose_summary(const Params& params, int packed_heads, int64_t query_tiles,

@@ -16,6 +16,9 @@ inline constexpr int64_t kSectionPlanes = 24;       // more would not even out t
 struct Device {
   Kernel half_kernel = Kernel::kSm80;  // what fp16 and bf16 take
   int multiprocessors = 1;             // those that persistent kernels may fill
+
+  // Only then may a kernel start early. Code for an older GPU has no wait for the kernel before.
+  constexpr bool runs_hopper_code() const { return half_kernel == Kernel::kSm90; }
 };
 
 // Byte counts. The parts lie in this order.
@@ -45,6 +48,7 @@ struct Plan {
   Numbering numbering = Numbering::kBySequence;
   int64_t chunk_keys = kOneChunk;  // of a split; whole tiles
   int64_t blocks = 0;
+  bool starts_early = false;  // see Device::runs_hopper_code()
   SummaryShape summary;
   Workspace workspace;
 

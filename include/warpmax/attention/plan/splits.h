@@ -62,8 +62,4 @@ constexpr int64_t choose_split_steps(const Workload& load, const SplitCosts& cos
   return ceil_div(load.longest, best);
 }
 
-constexpr int64_t choose_split_steps(const Workload& load, const SplitCosts& costs) {
-  return choose_split_steps(load, costs, costs.most_items * load.resident_blocks / load.items);
-}
-
 }  // namespace warpmax::attention

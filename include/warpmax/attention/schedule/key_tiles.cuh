@@ -47,7 +47,7 @@ class KeyTiles {
   WARPMAX_DEVICE bool skip_hidden(int begin) {
     for (; end_ > begin; end_ -= kLanes) {
       const int tile = end_ - 1 - lane_index();
-      const uint32_t state = tile >= begin ? __ldg(summary_ + tile) : 0;
+      const uint32_t state = tile >= begin ? __ldca(summary_ + tile) : 0;
       const uint32_t shown = __ballot_sync(kAllLanes, (state & kShowsSome) != 0);
       if (shown == 0) continue;
       const int skipped = __ffs(shown) - 1;

@@ -73,8 +73,8 @@ class QuerySteps {
                                              QueryPlace at) {
     int predecessor = args.ragged() && *args.offsets_fall != 0 ? 0 : item.key / kKeys;
     if (kMayHaveMask && args.mask_summary) {
-      predecessor = __ldg(args.shown_before + predecessor +
-                          args.mask_summary.strides.offset(summary_row(item, at)));
+      predecessor = __ldca(args.shown_before + predecessor +
+                           args.mask_summary.strides.offset(summary_row(item, at)));
     }
     const bool sees =
         predecessor > 0 && item.seeing((predecessor - 1) * kKeys, kKeys, kRows).contains(at.tile);
@@ -88,7 +88,7 @@ class QuerySteps {
   static WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item,
                                        int position) {
     const RowIndex<int> row = summary_row(item, place_at(args, item, position));
-    return __ldg(args.mask_summary.row<uint8_t>(row) + item.key / kKeys);
+    return __ldca(args.mask_summary.row<uint8_t>(row) + item.key / kKeys);
   }
 
   // Goes to the next step that the mask shows some of, if there is one. A lane reads each step.
