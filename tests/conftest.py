@@ -1,5 +1,4 @@
 import os
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from ranks import Ranks
 
-from warpmax import _build_info, _composed
+from warpmax import _build_info
 from warpmax._ops.attention import ATTENTION
 from warpmax._ops.op import Op
 
@@ -76,19 +75,6 @@ def backend(request, monkeypatch):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("WARPMAX_ATTENTION_KERNEL", request.param)
     return "cpu" if request.param == "cpu" else "cuda"
-
-
-@pytest.fixture(params=["cpu", "composed", pytest.param("cuda", marks=pytest.mark.cuda)])
-def route(request, monkeypatch):
-    """The device for `log_softmax` and the losses. As "composed", the CPU runs the GPU's code."""
-    if request.param != "composed":
-        yield request.param
-        return
-    monkeypatch.setattr(_composed.token_sums, "_LOGITS_AT_ONCE", 500)
-    with torch.library._scoped_library("warpmax", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # about the kernels that it overrides
-            _composed.register(library, "CPU")
-        yield "cpu"
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-add_library(warpmax SHARED arguments.cpp attention.cpp softmax.cpp)
+add_library(warpmax SHARED arguments.cpp attention.cpp softmax.cpp token_sums.cpp)
 target_link_libraries(warpmax PRIVATE warpmax_cuda)
 target_include_directories(warpmax INTERFACE
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")

@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "warpmax/softmax/cuda.h"
+#include "warpmax/softmax/plan/staged_plan.h"
 
 namespace warpmax::c_api {
 namespace {
@@ -27,6 +28,15 @@ class SoftmaxCall {
     set_options(params_, options, params_.x_type, params_.size);
     params_.band = Band::make(given_.queries, given_.keys, window_of(options));
     params_.dropout = Dropout::make(options.dropout_seed, options.dropout_p);
+    params_.logarithm = given_.logarithm != 0;
+    require_size(given_.key_stride, "key_stride", 0, kMost);
+    if (params_.logarithm || has_columns()) {
+      require(!params_.band.bounded && !params_.sink && params_.dropout.seed == nullptr &&
+                  given_.stats == nullptr,
+              params_.logarithm ? "logarithm" : "key_stride",
+              " takes no causal rule, window, sink, dropout or stats");
+    }
+    require(!has_columns() || !params_.active().position_term, "key_stride takes no ALiBi");
     if (is_empty()) return;  // and then nothing bounds the products below
     params_.position_strides = {{given_.heads * given_.queries * given_.keys,
                                  given_.queries * given_.keys, given_.keys, 1}};
@@ -45,6 +55,8 @@ class SoftmaxCall {
     params_.grad_y = input(given_.grad_y, "grad_y", params_.y_type);
     params_.grad_x = result(given_.grad_x, "grad_x", params_.x_type);
     require(given_.grad_sink == nullptr || params_.sink, "grad_sink needs a sink");
+    require(!params_.active().transform || !(params_.logarithm || has_columns()),
+            "with logarithm or key_stride, the backward pass takes no softcap");
     if (params_.active().transform || params_.sink || params_.dropout.seed != nullptr) {
       require(params_.stats.data != nullptr,
               "stats is null; a softcap, a sink and dropout need it");
@@ -60,10 +72,16 @@ class SoftmaxCall {
 
  private:
   bool is_empty() const { return std::ranges::min(params_.size) == 0; }
+  bool has_columns() const { return given_.key_stride > 1; }
 
   View input(const warpmax_tensor& tensor, const char* name, DType type) const {
     require(tensor.data != nullptr, name, ".data is null");
-    return view_of(tensor, name, size_of(type), {given_.batch, given_.heads, given_.queries});
+    View view = view_of(tensor, name, size_of(type), {given_.batch, given_.heads, given_.queries});
+    if (!has_columns()) return view;
+    view.strides.along[kKey] = given_.key_stride * size_of(type);
+    require(softmax::columns_of(params_, view, type) != 0, "with key_stride, ", name,
+            " must fill [n, keys, key_stride]");
+    return view;
   }
 
   View result(const warpmax_tensor& tensor, const char* name, DType type) const {

@@ -1,6 +1,7 @@
 add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/generic.cu
                                 attention/device.cpp attention/shared_memory.cpp
-                                softmax/clusters.cu softmax/entry.cpp)
+                                softmax/clusters.cu softmax/entry.cpp
+                                softmax/scaled_copy.cu)
 set(targets warpmax_cuda)
 
 # In this form a file's own level overrides it.
@@ -23,11 +24,13 @@ endfunction()
 set(IS_HALF 1)
 foreach(X IN ITEMS __half __nv_bfloat16)
   add_instance(warpmax_cuda softmax/instance.cu.in softmax_${X} ON)
+  add_instance(warpmax_cuda softmax/staged_and_tokens.cu.in staged_and_tokens_${X} ON)
 endforeach()
 set(IS_HALF 0)
 foreach(X IN ITEMS float double)
   string(COMPARE NOTEQUAL "${X}" double tuned)
   add_instance(warpmax_cuda softmax/instance.cu.in softmax_${X} ${tuned})
+  add_instance(warpmax_cuda softmax/staged_and_tokens.cu.in staged_and_tokens_${X} ${tuned})
 endforeach()
 
 # wgmma exists only in sm_90a, so those kernels are compiled for it alone.

@@ -1,7 +1,8 @@
 Python_add_library(_C MODULE WITH_SOABI
   autograd_node.cpp back_end.cpp checks.cpp module.cpp op.cpp row_numbers.cpp score_options.cpp
   attention/call.cpp attention/dropout_factors.cpp attention/inputs.cpp attention/ops.cpp
-  softmax/call.cpp softmax/log_ops.cpp softmax/ops.cpp softmax/raw.cpp softmax/token_ops.cpp
+  softmax/call.cpp softmax/log_ops.cpp softmax/loss_ops.cpp softmax/ops.cpp softmax/raw.cpp
+  softmax/scaled_copy.cpp softmax/token_ops.cpp
   switch/overrides.cpp switch/serve.cpp switch/speed.cpp)
 target_include_directories(_C PRIVATE .)
 target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)  # it has no loop that -O3 would help

@@ -151,6 +151,8 @@ Values call_and_record(const Op& op, const Values& arguments, const Names& unask
 }
 
 template Values call_and_record<Attention>(const Op&, const Values&, const Names&);
+template Values call_and_record<CrossEntropy>(const Op&, const Values&, const Names&);
+template Values call_and_record<LogSoftmax>(const Op&, const Values&, const Names&);
 template Values call_and_record<Softmax>(const Op&, const Values&, const Names&);
 
 }  // namespace warpmax::ops

@@ -8,6 +8,8 @@ namespace warpmax::ops {
 
 // These name an op's nodes, in profiles and in errors.
 struct Attention;
+struct CrossEntropy;
+struct LogSoftmax;
 struct Softmax;
 
 // The results named `unasked` are only saved for the backward pass, which costs less than

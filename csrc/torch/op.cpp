@@ -39,7 +39,8 @@ bool needs_gradient(const Values& arguments) {
 bool covers(const Derivative& derivative, const Values& arguments) {
   return std::none_of(arguments.begin(), arguments.end(), [&](const Values::Entry& entry) {
     if (requires_grad(entry)) return !contains(derivative.arguments, entry.name);
-    return contains(derivative.rare_flags, entry.name) && entry.value.toBool();
+    return contains(derivative.rare_flags, entry.name) &&
+           (!entry.value.isBool() || entry.value.toBool());
   });
 }
 
@@ -77,14 +78,6 @@ class Op::BoxedKernel : public c10::OperatorKernel {
 
 void Op::define(torch::Library& library, const std::string& name, const std::string& arguments,
                 const Names& results, Kernel kernel, std::optional<Derivative> derivative) {
-  define_for_cpu(library, name, arguments, results, kernel);
-  Op& op = all_ops()[name];
-  op.derivative_ = std::move(derivative);
-  op.serve(library, c10::DispatchKey::CUDA);
-}
-
-void Op::define_for_cpu(torch::Library& library, const std::string& name,
-                        const std::string& arguments, const Names& results, Kernel kernel) {
   std::string schema = name + "(" + arguments + ") -> (";
   for (size_t i = 0; i < results.size(); ++i) schema += i == 0 ? "Tensor" : ", Tensor";
   library.def((schema + ")").c_str(), {at::Tag::pt2_compliant_tag});
@@ -93,10 +86,12 @@ void Op::define_for_cpu(torch::Library& library, const std::string& name,
   op.name_ = name;
   op.results_ = results;
   op.kernel_ = kernel;
+  op.derivative_ = std::move(derivative);
   op.handle_ = c10::Dispatcher::singleton().findSchemaOrThrow(("warpmax::" + name).c_str(), "");
   for (const c10::Argument& argument : op.handle_->schema().arguments())
     op.defaults_.push_back({Name(argument.name()), default_of(argument)});
   op.serve(library, c10::DispatchKey::CPU);
+  op.serve(library, c10::DispatchKey::CUDA);
   op.serve(library, c10::DispatchKey::Meta);
 }
 

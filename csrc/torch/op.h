@@ -25,7 +25,7 @@ class Op;
 struct Derivative {
   Names arguments;             // those that it gives a gradient
   Names results;               // those whose gradient it takes
-  Names rare_flags;            // arguments that add other results with a gradient
+  Names rare_flags;            // arguments that, if set, leave the gradients to Python
   const char* flag = nullptr;  // an argument that must be set for the backward pass to be possible
   Names flag_results;          // what that adds to the results
   Values (*keep)(const Values& arguments, const Values& results);
@@ -51,10 +51,6 @@ class Op {
   static void define(torch::Library& library, const std::string& name, const std::string& arguments,
                      const Names& results, Kernel kernel,
                      std::optional<Derivative> derivative = std::nullopt);
-
-  // For an op whose CUDA kernel and derivatives the Python package registers.
-  static void define_for_cpu(torch::Library& library, const std::string& name,
-                             const std::string& arguments, const Names& results, Kernel kernel);
 
   static const Op& named(std::string_view name);
 

@@ -83,6 +83,13 @@ typedef struct warpmax_softmax_params {
   warpmax_tensor grad_y;
   warpmax_tensor grad_x; /* may be grad_y. With dropout: as y */
   void* grad_sink;       /* optional; one term per row, contiguous, in the working precision */
+
+  /* y holds logarithms. That takes no causal rule, window, sink, dropout or stats, and going
+   * backward no softcap. */
+  int32_t logarithm;
+  /* 0: keys are adjacent. Otherwise x, y and their gradients each fill [n, keys, key_stride], whose
+   * rows count along its last axis first. That takes none of the above, nor ALiBi. */
+  int64_t key_stride;
 } warpmax_softmax_params;
 
 WARPMAX_API warpmax_status warpmax_softmax_forward(const warpmax_softmax_params* params,
@@ -90,6 +97,42 @@ WARPMAX_API warpmax_status warpmax_softmax_forward(const warpmax_softmax_params*
 
 WARPMAX_API warpmax_status warpmax_softmax_backward(const warpmax_softmax_params* params,
                                                     struct CUstream_st* stream);
+
+/* The sums over a vocabulary that losses are made of. With u = score - max, a token's cross-entropy
+ * is max - target_score + log(weight_sum). An ignored token's results and gradient are 0. */
+typedef struct warpmax_token_params {
+  size_t struct_size;
+  int32_t dtype; /* a warpmax_dtype: that of logits and grad_logits */
+  int64_t batch;
+  int64_t tokens;
+  int64_t classes;
+  const warpmax_score_options* options; /* null: a scale of 1. It takes a scale and a softcap */
+
+  warpmax_tensor logits; /* [batch, tokens, classes]; the head stride is not used */
+  const int64_t* target; /* [batch, tokens], contiguous */
+  int64_t ignore_index;  /* has no default */
+  int64_t first_class;   /* the id of the first of these classes */
+  /* Of the whole vocabulary. Any other target makes weight_sum NaN; with 0, none does. */
+  int64_t total_classes;
+  const void* class_weight; /* optional; [classes], in the working precision */
+
+  /* Each is [batch, tokens], contiguous, in the working precision. The forward pass writes them.
+   * The backward pass reads max, and in the others their gradients, where null means 0. */
+  void* max;
+  void* weight_sum;   /* of exp(u) */
+  void* target_score; /* 0 if the target is not among these classes */
+  void* score_sum;    /* optional, for label smoothing: of class_weight * u */
+  void* moment;       /* optional, for the entropy: of exp(u) * u */
+
+  warpmax_tensor grad_logits; /* for the backward pass; may be logits */
+  void* loss;                 /* optional, as max: the forward pass writes each cross-entropy */
+} warpmax_token_params;
+
+WARPMAX_API warpmax_status warpmax_token_sums_forward(const warpmax_token_params* params,
+                                                      struct CUstream_st* stream);
+
+WARPMAX_API warpmax_status warpmax_token_sums_backward(const warpmax_token_params* params,
+                                                       struct CUstream_st* stream);
 
 typedef struct warpmax_attention_params {
   size_t struct_size;

@@ -106,6 +106,8 @@ def _along(op: Op, x: Tensor, dim: int, dtype: torch.dtype | None, given: Argume
             if name in options:
                 options[name] = _with_dim_last(options[name], name, x, dim)
         options["x"] = x.movedim(dim, -1)
+        if x.is_cuda and not _arguments.is_dtensor(x):
+            options["keys_at"] = dim  # its kernels read and write that layout as it is
         y = op(options)["y"].movedim(-1, dim).contiguous()
     return y if dtype is None else y.to(dtype)
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <random>
 #include <set>
 #include <tuple>
@@ -50,11 +51,14 @@ struct Case {
   bool hides() const { return has(variant, Variant::kHide); }
   bool biased() const { return has(variant, Variant::kBias); }
   double scale() const { return general() ? -0.75 : 0.75; }
-  double softcap() const { return general() && from_x ? 4 : 0; }
-  double slope() const { return general() ? 0x1p-17 : 0; }
+  bool logarithm() const { return variant == kLogVariant; }
+  double softcap() const { return has(variant, Variant::kTransform) && from_x ? 4 : 0; }
+  double slope() const { return has(variant, Variant::kPositionTerm) ? 0x1p-17 : 0; }
   double sink() const { return from_x ? 0.5 : -INFINITY; }
   Dropout dropout(const uint64_t* seed) const { return Dropout::make(seed, from_x ? 0.25 : 0); }
-  Band band() const { return Band::make(kQueries, keys, {left_bound, 0}); }
+  Band band() const {
+    return Band::make(kQueries, keys, logarithm() ? Window{} : Window{left_bound, 0});
+  }
 };
 
 // `hide` and the bias are shared by the heads. All values are exact in every type.
@@ -100,6 +104,14 @@ Results expected(const Case& test, const Inputs& in, const Numbers& saved_y) {
       if (test.biased()) score += in.bias[query * keys + key];
       score -= test.slope() * static_cast<double>(std::abs(query + keys - kQueries - key));
       sum += p[key] = std::exp(score);
+    }
+    if (test.logarithm()) {
+      const double total = std::reduce(&in.grad[row * keys], &in.grad[row * keys] + keys);
+      for (int64_t key = 0, at = row * keys; key < keys; ++key, ++at) {
+        out.y[at] = std::log(p[key] / sum);
+        out.grad_x[at] = chain[key] * (in.grad[at] - std::exp(saved_y[at]) * total);
+      }
+      continue;
     }
     double dot = 0;
     for (int64_t key = 0, at = row * keys; key < keys; ++key, ++at) {
@@ -155,8 +167,9 @@ Results run(const Case& test, const Inputs& in, std::set<KernelName>& reached) {
   params.scale = Real(test.scale());
   if (test.softcap() != 0) params.set_softcap(test.softcap());
   if (test.biased()) params.bias = view(bias, sizeof(X), keys, true);
-  if (test.general()) params.alibi_slopes.data = slope.data();
+  if (test.slope() != 0) params.alibi_slopes.data = slope.data();
   if (test.hides()) params.hide = view(hide, 1, keys, true);
+  params.logarithm = test.logarithm();
   params.band = test.band();
   params.dropout = test.dropout(reinterpret_cast<const uint64_t*>(seed.data()));
   params.position_strides = {{0, kQueries * keys, keys, 1}};
@@ -181,7 +194,11 @@ Results run(const Case& test, const Inputs& in, std::set<KernelName>& reached) {
   if (test.from_x) params.grad_sink = view(grad_sink, sizeof(Acc), 1);
   note_kernel(test.from_x ? Pass::kBackwardFromX : Pass::kBackwardFromY);
   require(cuda_backend::backward(params, nullptr, test.limits));
-  require(cuda_backend::bias_grad(params, {view(grad_bias, sizeof(Acc), keys, true)}, nullptr));
+  if (!test.logarithm()) {
+    params.grad_x = {};
+    const BiasGradParams sums{view(grad_bias, sizeof(Acc), keys, true)};
+    require(cuda_backend::backward(params, sums, nullptr, test.limits));
+  }
 
   return {y.template read<Y>(), grad_x.template read<X>(), grad_bias.template read<Acc>(),
           test.from_x ? grad_sink.template read<Acc>() : Numbers()};
@@ -219,7 +236,8 @@ class SoftmaxKernels : public ::testing::Test {
       return std::is_same_v<decltype(type), __half> ? 0x1p-24 : 0;
     };
     const double working = kTolerance<Accumulator<X>>;
-    const double cancellation = working * *std::ranges::max_element(want.y);
+    const double cancellation =
+        working * (test.logarithm() ? 1 : *std::ranges::max_element(want.y));
     EXPECT_TRUE(close(got.y, want.y, kTolerance<Y>, subnormal(Y{})));
     EXPECT_TRUE(close(got.grad_x, want.grad_x, kTolerance<X>, cancellation + subnormal(X{})));
     EXPECT_TRUE(close(got.grad_bias, want.grad_bias, working, cancellation));
@@ -253,7 +271,7 @@ TYPED_TEST(SoftmaxKernels, EveryResidentKernel) {
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFromY, Pass::kBackwardFromX}) {
     for (int number = 0; number <= static_cast<int>(Variant::kGeneral); ++number) {
       const auto variant = static_cast<Variant>(number);
-      if (!is_compiled(variant, std::is_same_v<X, typename TestFixture::Y>)) continue;
+      if (!is_compiled(pass, variant, std::is_same_v<X, typename TestFixture::Y>)) continue;
       for (const Shape shape : tuning(pass, variant, this->kWidth)) {
         if (shape.vectors != 0) this->check_shape(pass, variant, shape);
       }
@@ -266,7 +284,15 @@ TYPED_TEST(SoftmaxKernels, StreamsWithoutClusters) {
     this->check({Variant::kGeneral, 20003, from_x, {.cluster_blocks = 1}});
   }
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFromY, Pass::kBackwardFromX}) {
-    EXPECT_TRUE(this->reached_.contains(name_of(pass, Variant::kGeneral, kStreamingShape)));
+    const Shape shape = streaming_shape(pass, Variant::kGeneral);
+    EXPECT_TRUE(this->reached_.contains(name_of(pass, Variant::kGeneral, shape)));
+  }
+}
+
+TYPED_TEST(SoftmaxKernels, StreamsPlainRowsAndLogarithms) {
+  for (const Variant variant : {Variant::kUnaligned, kLogVariant}) {
+    for (const int blocks : {1, 2})
+      this->check({variant, 72001, false, {.cluster_blocks = blocks}});
   }
 }
 

@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "warpmax/softmax/plan/bias_grad_params.h"
-#include "warpmax/softmax/plan/kernel_args.h"
+#include "warpmax/softmax/plan/staged_plan.h"
+#include "warpmax/softmax/plan/token_plan.h"
 
 namespace warpmax::softmax {
 namespace {
@@ -68,7 +69,7 @@ TEST(Plan, GrowsFromLanesToBlocksToClustersToStreaming) {
 
 Variant variant_of(const Params& params) {
   const Variant variant = choose_variant(make_kernel_args(params, Pass::kForward), Pass::kForward);
-  EXPECT_TRUE(is_compiled(variant, params.x_type == params.y_type));
+  EXPECT_TRUE(is_compiled(Pass::kForward, variant, params.x_type == params.y_type));
   return variant;
 }
 
@@ -83,6 +84,97 @@ TEST(Variant, IsTheSimplestThatServes) {
   EXPECT_EQ(variant_of(params), Variant::kHide | Variant::kBias | Variant::kUnaligned);
   params.hide.strides.along[kKey] = 0;
   EXPECT_EQ(variant_of(params), Variant::kGeneral);
+}
+
+TEST(Variant, IsTunedForEachRarerOptionAlone) {
+  Params params = scores(2, 3, 4, 64);
+  params.logarithm = true;
+  EXPECT_EQ(variant_of(params), kLogVariant);
+  params.set_softcap(5);
+  EXPECT_EQ(variant_of(params), Variant::kGeneral);
+  params.logarithm = false;
+  EXPECT_EQ(variant_of(params), kRulesVariant);
+}
+
+// Softmax along the middle of contiguous [planes, keys, columns].
+Params columns(int64_t planes, int64_t keys, int64_t count, DType x_type, DType y_type,
+               int offset) {
+  Params params = scores(1, planes, count, keys);
+  params.band = Band::make(count, keys, {});
+  const auto view = [&](DType type, int skipped) {
+    const int64_t size = size_of(type);
+    return View{memory + skipped * size, {{0, keys * count * size, size, count * size}}};
+  };
+  params.x = view(params.x_type = x_type, offset);
+  params.y = params.grad_y = view(params.y_type = y_type, offset);
+  params.grad_x = view(x_type, 0);
+  return params;
+}
+
+TEST(StagedPlan, TakesShortRowsAndColumnsWithoutGaps) {
+  const auto found = [](const Params& params) { return staged_columns(params, Pass::kForward); };
+  Params params = columns(5, 7, 3, DType::kFloat16, DType::kFloat16, 0);
+  EXPECT_EQ(found(params), 3);
+  params.x.strides.along[kHead] += 2;
+  EXPECT_EQ(found(params), 0);
+  EXPECT_EQ(found(columns(5, 7, 1, DType::kFloat16, DType::kFloat16, 0)), 1);
+  EXPECT_EQ(found(columns(5, 700, 1, DType::kFloat16, DType::kFloat16, 0)), 0);
+  EXPECT_EQ(found(scores(2, 3, 4, 7)), 0) << "it has no band";
+}
+
+void expect_sound(const StagedPlan& plan, int64_t keys, int max_cluster) {
+  const int64_t rows = int64_t{plan.tile_planes} * plan.tile_columns.value();
+  EXPECT_LE(plan.shared_bytes, (48 << 10) - 16);  // the mailbox comes on top
+  EXPECT_LE(plan.cluster_blocks, max_cluster);
+  EXPECT_TRUE(plan.tile_planes == 1 || (plan.tile_keys == keys && plan.pitch == plan.columns));
+  EXPECT_TRUE(plan.tiles_per_plane.value() == 1 || plan.tile_columns.value() % 8 == 0);
+  if (plan.held_keys != 0) {
+    EXPECT_TRUE(plan.tile_keys == keys && keys <= plan.held_keys);
+  } else {
+    EXPECT_TRUE(rows <= plan.row_threads && plan.row_threads <= plan.block_threads);
+  }
+}
+
+TEST(StagedPlan, FitsEveryLayoutWithinTheDevicesLimits) {
+  using enum DType;
+  for (const auto& [x_type, y_type] : {std::pair{kFloat16, kFloat16},
+                                       {kFloat16, kFloat32},
+                                       {kFloat32, kFloat32},
+                                       {kFloat64, kFloat64}}) {
+    for (int64_t keys = 1; keys < 1 << 20; keys += keys / 32 + 1) {
+      for (int64_t count = 1; count < 1 << 14; count += count / 4 + 1) {
+        for (int choices = 0; choices < 8; ++choices) {
+          const Params params = columns(1 << 12, keys, count, x_type, y_type, choices & 1);
+          const Pass pass = (choices & 2) != 0 ? Pass::kForward : Pass::kBackwardFromY;
+          const int max_cluster = (choices & 4) != 0 ? kMaxClusterBlocks : 1;
+          expect_sound(StagedPlanner(params, pass, count).plan(max_cluster), keys, max_cluster);
+          ASSERT_FALSE(HasFailure()) << keys << " keys, " << count << " columns, " << choices;
+        }
+      }
+    }
+  }
+}
+
+TEST(TokenPlan, GivesFewRowsMoreThreadsEach) {
+  const auto plan = [](int64_t rows, int64_t keys) {
+    const Plan found = token_sums_plan(scores(1, 1, rows, keys), kMaxClusterBlocks);
+    expect_sound(found, keys / 8, kPortableClusterBlocks);
+    return found;
+  };
+  EXPECT_EQ(plan(16384, 10).row_lanes, kWarpSize);
+  EXPECT_EQ(plan(16384, 50257).cluster_blocks, 1);
+  EXPECT_GT(plan(4, 50257).cluster_blocks, 1);
+  EXPECT_EQ(plan(1, int64_t{1} << 33).cluster_blocks, kPortableClusterBlocks);
+}
+
+TEST(TokenCall, IsCutWithItsTokens) {
+  TokenCall whole{scores(3, 5, 23, 7), {}};
+  whole.tokens.target = whole.tokens.moment = whole.x;
+  for_each_launch(whole, 10, [](const TokenCall& part) {
+    EXPECT_EQ(part.tokens.target.data, part.x.data);
+    EXPECT_EQ(part.tokens.moment.data, part.x.data);
+    EXPECT_FALSE(part.tokens.score_sum);
+  });
 }
 
 TEST(Variant, IsGeneralForScalesThatAreNotPositiveInFp32) {

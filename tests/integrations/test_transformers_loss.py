@@ -25,8 +25,8 @@ def labelled(device):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "modernbert"])
-def test_the_loss_the_logits_and_the_gradients_stay(route, kind):
-    stock, inputs = build(kind, "eager", route), labelled(route)
+def test_the_loss_the_logits_and_the_gradients_stay(device, kind):
+    stock, inputs = build(kind, "eager", device), labelled(device)
     fused = copy.deepcopy(stock)
     fuse_loss(fused)
     assert fused.loss_function.__module__.startswith("warpmax")

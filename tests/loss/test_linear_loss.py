@@ -55,13 +55,13 @@ def assert_as_exact_as_at_once(leaves, target, **options):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
-def test_types_and_reductions(route, dtype, reduction):
-    assert_as_exact_as_at_once(*layer(route, dtype), reduction=reduction)
+def test_types_and_reductions(device, dtype, reduction):
+    assert_as_exact_as_at_once(*layer(device, dtype), reduction=reduction)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_every_option(route, reduction):
-    leaves, target = layer(route, torch.float64)
+def test_every_option(device, reduction):
+    leaves, target = layer(device, torch.float64)
     options = {"label_smoothing": 0.1, "scale": 0.7, "softcap": 3.0, "z_loss": 0.01}
     options |= {"weight": torch.rand_like(leaves[2]), "ignore_index": 3, "reduction": reduction}
     target = target.where(target >= 0, 3)
@@ -76,8 +76,8 @@ def test_a_frozen_part(device, frozen):
 
 
 @pytest.mark.parametrize(("reduction", "factor"), [("mean", 2.0**15), ("none", 2.0**11)])
-def test_fp16_under_a_loss_scale(route, reduction, factor):
-    assert_as_exact_as_at_once(*layer(route, torch.float16), factor=factor, reduction=reduction)
+def test_fp16_under_a_loss_scale(device, reduction, factor):
+    assert_as_exact_as_at_once(*layer(device, torch.float16), factor=factor, reduction=reduction)
 
 
 def test_autocast_narrows_the_product(device):
@@ -120,17 +120,17 @@ def test_how_many_products_and_how_large(reduction, products):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(0,), (5,)], ids=str)
-def test_a_mean_of_no_tokens_has_zero_gradients(route, shape, dtype):
-    leaves, target = layer(route, dtype, shape)
+def test_a_mean_of_no_tokens_has_zero_gradients(device, shape, dtype):
+    leaves, target = layer(device, dtype, shape)
     loss, *gradients = results(chunked, leaves, target.fill_(-100))
     assert loss.isnan()
     assert_close(gradients, [torch.zeros_like(leaf) for leaf in leaves], rtol=0, atol=0)
 
 
-def test_fp16_with_the_z_loss_of_a_huge_logit(route):
-    input = torch.ones(1, 1, device=route).half()
+def test_fp16_with_the_z_loss_of_a_huge_logit(device):
+    input = torch.ones(1, 1, device=device).half()
     weight = input.new_tensor([[60000], [0]]).requires_grad_()
-    target = torch.tensor([0], device=route)
+    target = torch.tensor([0], device=device)
     warpmax.linear_cross_entropy(input, weight, target, z_loss=0.1).backward()
     assert weight.grad.tolist() == [[12000], [0]]
 

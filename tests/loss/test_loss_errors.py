@@ -33,17 +33,17 @@ import warpmax
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_the_error_names_the_argument(route, change, error):
+def test_the_error_names_the_argument(device, change, error):
     call = {"logits": torch.zeros(3, 5), "target": torch.zeros(3).long()} | change
-    call = {name: t.to(route) if torch.is_tensor(t) else t for name, t in call.items()}
+    call = {name: t.to(device) if torch.is_tensor(t) else t for name, t in call.items()}
     with pytest.raises(error, match=f"^{next(iter(change))} "):
         warpmax.cross_entropy(**call)
 
 
 @pytest.mark.parametrize("stray", [-1, 5, 2**40])
-def test_a_target_that_is_no_class(route, stray, request):
-    logits, target = torch.zeros(2, 5, device=route), torch.tensor([1, stray], device=route)
-    if request.node.callspec.params["route"] == "cpu":
+def test_a_target_that_is_no_class(device, stray):
+    logits, target = torch.zeros(2, 5, device=device), torch.tensor([1, stray], device=device)
+    if device == "cpu":
         with pytest.raises(ValueError, match=f"target got the class {stray}; it takes 0 to 4"):
             warpmax.log_probs(logits, target)
     else:

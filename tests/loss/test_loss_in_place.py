@@ -16,8 +16,8 @@ def gradient(logits, target, **options):
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 3.0, "label_smoothing": 0.1}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_gradient_lies_over_the_logits_and_nothing_else(route, dtype, options):
-    whole, target = tokens(2, 7, 53, device=route, dtype=dtype)
+def test_the_gradient_lies_over_the_logits_and_nothing_else(device, dtype, options):
+    whole, target = tokens(2, 7, 53, device=device, dtype=dtype)
     logits, target, before = whole[:, :-1, :50], target[:, 1:].clamp_max(49), whole.clone()
     want = gradient(logits, target, **options)
     assert torch.equal(whole, before)
@@ -27,16 +27,16 @@ def test_the_gradient_lies_over_the_logits_and_nothing_else(route, dtype, option
     assert torch.equal(whole, before)
 
 
-def test_another_reader_of_the_logits_gets_an_error(route):
-    leaf, target = tokens(4, 20, device=route)
+def test_another_reader_of_the_logits_gets_an_error(device):
+    leaf, target = tokens(4, 20, device=device)
     logits = leaf.requires_grad_() * 2
     total = logits.square().sum() + warpmax.cross_entropy(logits, target, inplace_backward=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         total.backward()
 
 
-def test_checkpointed_logits_are_left_for_other_readers(route):
-    leaf, target = tokens(4, 20, device=route)
+def test_checkpointed_logits_are_left_for_other_readers(device):
+    leaf, target = tokens(4, 20, device=device)
 
     def total(leaf, in_place):
         logits = leaf * 2
@@ -47,14 +47,14 @@ def test_checkpointed_logits_are_left_for_other_readers(route):
     assert_close(got, want)
 
 
-def test_logits_that_share_memory_are_left(route):
-    row, target = torch.randn(20, device=route), torch.tensor([1, 2, 3], device=route)
+def test_logits_that_share_memory_are_left(device):
+    row, target = torch.randn(20, device=device), torch.tensor([1, 2, 3], device=device)
     want = gradient(row.repeat(3, 1), target)
     assert torch.equal(gradient(row.expand(3, 20), target, inplace_backward=True), want)
 
 
-def test_a_slice_is_kept_without_a_copy(route):
-    logits, target = tokens(2, 9, 1000, device=route, dtype=torch.bfloat16)
+def test_a_slice_is_kept_without_a_copy(device):
+    logits, target = tokens(2, 9, 1000, device=device, dtype=torch.bfloat16)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         warpmax.cross_entropy(logits.requires_grad_()[:, :-1], target[:, 1:], label_smoothing=0.1)

@@ -29,44 +29,55 @@ def smoothed(logits, target, reduction, label_smoothing):
 
 @pytest.mark.parametrize("classes", [1, 2, 7, 16, 33, 1000, 50257, 262144])
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
-def test_vocabularies(route, dtype, classes):
-    logits, target = tokens(4, classes, device=route, dtype=dtype)
+def test_vocabularies(device, dtype, classes):
+    logits, target = tokens(4, classes, device=device, dtype=dtype)
     target[0], target[2] = 0, classes - 1
     check_loss(logits, target, reduction="none")
     check(warpmax.cross_entropy, smoothed, logits, target, reduction="none", label_smoothing=0.1)
     check_log_probs(logits, target)
 
 
+@pytest.mark.parametrize("rows", [4, 600])
+@pytest.mark.parametrize("rise", [-30.0, 0.5, 30.0])
+def test_a_maximum_that_moves_along_the_row(device, rows, rise):
+    """With many rows, a GPU's thread takes many tiles of each."""
+    logits, target = tokens(rows, 20011, device=device)
+    logits = logits / 100 + torch.linspace(0, rise, 20011, device=device)
+    weight = torch.rand(20011, device=device)
+    check_loss(logits, target, reduction="none", weight=weight, label_smoothing=0.1)
+    check_log_probs(logits, target)
+
+
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
-def test_options(route, dtype, reduction, options):
-    logits, target = tokens(2, 5, 131, device=route, dtype=dtype)
+def test_options(device, dtype, reduction, options):
+    logits, target = tokens(2, 5, 131, device=device, dtype=dtype)
     check_loss(logits, target, reduction=reduction, **options)
-    weight = torch.rand(131, device=route) + 0.1
+    weight = torch.rand(131, device=device) + 0.1
     check_loss(logits, target.int(), reduction=reduction, weight=weight, **options)
 
 
 @pytest.mark.parametrize("options", [{"scale": 0.6}, {"softcap": 3.0}], ids=str)
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
-def test_log_probs(route, dtype, options):
-    logits, target = tokens(3, 4, 77, device=route, dtype=dtype)
+def test_log_probs(device, dtype, options):
+    logits, target = tokens(3, 4, 77, device=device, dtype=dtype)
     check_log_probs(logits, target, **options)
     both = warpmax.log_probs(logits, target, return_entropy=True, **options)
     assert torch.equal(warpmax.log_probs(logits, target, **options), both[0])
 
 
 @pytest.mark.parametrize("ignored", [0, 5, -1, 2**40])
-def test_any_number_may_be_ignored(route, ignored):
-    check_loss(*tokens(9, 20, device=route, ignored=ignored), ignore_index=ignored)
+def test_any_number_may_be_ignored(device, ignored):
+    check_loss(*tokens(9, 20, device=device, ignored=ignored), ignore_index=ignored)
 
 
 @pytest.mark.parametrize(
     "shape", [(40,), (1, 40), (2, 1, 3, 2, 2, 40), (0, 40), (3, 0, 40)], ids=str
 )
-def test_shapes(route, shape):
-    check_loss(*tokens(*shape, device=route), reduction="none")
-    check_log_probs(*tokens(*shape, device=route))
+def test_shapes(device, shape):
+    check_loss(*tokens(*shape, device=device), reduction="none")
+    check_log_probs(*tokens(*shape, device=device))
 
 
 @pytest.mark.parametrize(
@@ -81,14 +92,19 @@ def test_shapes(route, shape):
         lambda t: t[..., :1].expand(-1, -1, 9),
     ],
 )
-def test_layouts(route, view):
-    logits = view(tokens(3, 6, 70, device=route, dtype=torch.float16)[0])
-    target = torch.randint(logits.shape[-1], logits.shape[1::-1], device=route).T
+def test_layouts(device, view):
+    logits = view(tokens(3, 6, 70, device=device, dtype=torch.float16)[0])
+    target = torch.randint(logits.shape[-1], logits.shape[1::-1], device=device).T
     check_loss(logits, target, reduction="none", label_smoothing=0.1)
 
 
-def test_an_ignored_row_may_hold_anything(route):
-    logits, target = tokens(6, 50, device=route)
+def test_a_lone_class_has_no_gradient(device):
+    logits, target = tokens(500, 1, device=device, dtype=torch.float64)
+    check_loss(logits, target, reduction="sum", label_smoothing=0.1)
+
+
+def test_an_ignored_row_may_hold_anything(device):
+    logits, target = tokens(6, 50, device=device)
     logits[1], logits[4] = math.nan, math.inf
     logits.requires_grad_()
     options = {"reduction": "none", "label_smoothing": 0.1, "z_loss": 0.1}
@@ -100,16 +116,16 @@ def test_an_ignored_row_may_hold_anything(route):
     assert gradient.isfinite().all()
 
 
-def test_the_mean_of_no_tokens_is_nan_with_no_gradient(route):
-    logits = torch.randn(3, 8, device=route, requires_grad=True)
-    loss = warpmax.cross_entropy(logits, torch.full((3,), -100, device=route))
+def test_the_mean_of_no_tokens_is_nan_with_no_gradient(device):
+    logits = torch.randn(3, 8, device=device, requires_grad=True)
+    loss = warpmax.cross_entropy(logits, torch.full((3,), -100, device=device))
     assert loss.isnan()
     assert not torch.autograd.grad(loss, logits)[0].any()
 
 
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
-def test_classes_that_are_ruled_out(route, dtype):
-    logits, target = tokens(5, 90, device=route, dtype=dtype)
+def test_classes_that_are_ruled_out(device, dtype):
+    logits, target = tokens(5, 90, device=device, dtype=dtype)
     logits[:, :70] = -math.inf
     target = target.where(target < 0, 80)
     check_loss(logits, target, z_loss=0.01)
@@ -120,30 +136,30 @@ def test_classes_that_are_ruled_out(route, dtype):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("position", [0, 41, 99])
-def test_a_broken_logit_spoils_its_own_token_alone(route, value, position):
-    logits = torch.randn(3, 100, device=route)
+def test_a_broken_logit_spoils_its_own_token_alone(device, value, position):
+    logits = torch.randn(3, 100, device=device)
     logits[1, position] = value
     logits.requires_grad_()
-    losses = warpmax.cross_entropy(logits, torch.full((3,), 7, device=route), reduction="none")
+    losses = warpmax.cross_entropy(logits, torch.full((3,), 7, device=device), reduction="none")
     assert losses.isnan().tolist() == [False, True, False]
     (gradient,) = torch.autograd.grad(losses.sum(), logits)
     assert gradient.isnan().any(-1).tolist() == [False, True, False]
 
 
-def test_a_row_with_no_class_left_is_nan_as_in_pytorch(route):
-    logits = torch.full((1, 9), -math.inf, device=route)
-    assert warpmax.cross_entropy(logits, torch.tensor([2], device=route)).isnan()
+def test_a_row_with_no_class_left_is_nan_as_in_pytorch(device):
+    logits = torch.full((1, 9), -math.inf, device=device)
+    assert warpmax.cross_entropy(logits, torch.tensor([2], device=device)).isnan()
 
 
 @pytest.mark.parametrize("offset", [1e4, -1e30, 3e38])
-def test_a_huge_maximum_does_not_swallow_the_sum(route, offset):
-    logits = torch.full((2, 64), offset, device=route)
-    check_loss(logits, torch.tensor([0, 63], device=route), label_smoothing=0.1)
-    check_log_probs(logits, torch.tensor([0, 63], device=route))
+def test_a_huge_maximum_does_not_swallow_the_sum(device, offset):
+    logits = torch.full((2, 64), offset, device=device)
+    check_loss(logits, torch.tensor([0, 63], device=device), label_smoothing=0.1)
+    check_log_probs(logits, torch.tensor([0, 63], device=device))
 
 
-def test_autocast_changes_nothing(route):
-    logits, target = tokens(4, 30, device=route)
-    with torch.autocast(route):
+def test_autocast_changes_nothing(device):
+    logits, target = tokens(4, 30, device=device)
+    with torch.autocast(device):
         check_loss(logits, target, label_smoothing=0.1)
         check_log_probs(logits.bfloat16(), target)

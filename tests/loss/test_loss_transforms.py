@@ -5,6 +5,8 @@ import io
 import pytest
 import torch
 from loss_accuracy import plain_loss, tokens
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import warpmax
@@ -51,26 +53,57 @@ def with_gradient(function, logits, target):
 
 
 @each_function
-def test_both_modes_to_the_second_order(route, function):
-    call = inputs(route, 3)
+def test_both_modes_to_the_second_order(device, function):
+    call = inputs(device, 3)
     assert torch.autograd.gradcheck(function, call, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, call, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
-def test_the_third_order(route, outer):
-    call = inputs(route, 2)
+def test_the_third_order(device, outer):
+    call = inputs(device, 2)
     got, want = (outer(torch.func.hessian(f))(*call) for f in (warpmax.cross_entropy, plain_loss))
     assert_close(got, want)
 
 
 @each_function
-def test_gradients_sample_by_sample(route, function):
-    logits, target = inputs(route, 4, 3)
+def test_gradients_sample_by_sample(device, function):
+    logits, target = inputs(device, 4, 3)
     gradient = torch.func.grad(lambda *call: function(*call).sin().sum())
     want = torch.stack([gradient(*sample) for sample in zip(logits, target, strict=True)])
     assert_close(torch.vmap(gradient, (1, 0))(logits.transpose(0, 1), target), want)
     assert_close(torch.vmap(gradient, (None, 0))(logits[0], target)[0], want[0])
+
+
+@pytest.mark.parametrize("name", ["loss", "log_softmax"])
+def test_the_backward_pass_of_an_eager_call_under_transforms(device, name):
+    logits, target = inputs(device, 4)
+    result = FUNCTIONS[name](logits, target)
+    grads = torch.randn(3, *result.shape, device=device, dtype=result.dtype)
+
+    def gradient(grad):
+        return torch.autograd.grad(result, logits, grad, retain_graph=True)[0]
+
+    want = torch.stack([gradient(grad) for grad in grads])
+    assert_close(torch.vmap(gradient)(grads), want)
+    with forward_ad.dual_level():
+        dual = gradient(forward_ad.make_dual(grads[0], grads[1]))
+        assert_close(forward_ad.unpack_dual(dual).tangent, want[1])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_plain_loss_by_every_route(device, reduction):
+    """An eager call is one op, which a dispatch mode may record; a transform composes it."""
+
+    def loss(logits, target):
+        return warpmax.cross_entropy(logits, target, reduction=reduction, scale=0.7, softcap=3.0)
+
+    call = inputs(device, 4)
+    result, backward = torch.func.vjp(lambda logits: loss(logits, call[1]), call[0])
+    want = result, *backward(result.detach().cos())
+    assert_close(with_gradient(loss, *call), want)
+    assert_close(with_gradient(make_fx(loss, tracing_mode="symbolic")(*call), *call), want)
+    assert torch.autograd.gradgradcheck(loss, call)
 
 
 @each_function

@@ -10,6 +10,7 @@ import os
 import sys
 from unittest import mock
 
+import softmax_family
 import torch
 from accuracy import HALF_TYPES
 from guard_bands import differentiate
@@ -76,6 +77,13 @@ def softmax_calls(device, dtype, launch=launch, numbers=numbers, rows=lambda key
             x.shape
         )  # so that the scores stay small enough for the soak's check
         launch(warpmax.softmax, x, x=x, softcap=5.0, sink=per_head, alibi_slopes=slopes)
+
+
+def softmax_family_calls(device, dtype):
+    def check(function, _, grad, arguments):
+        launch(function, grad, **arguments)
+
+    softmax_family.all_calls(device, dtype, check, numbers, lambda keys: 5 if keys > 40 else 77)
 
 
 def tokens(device, dtype, batch, queries, keys, heads, key_heads, sizes):
@@ -231,6 +239,7 @@ WIDE_TYPES = [torch.float32, torch.float64]
 GROUPS = {
     "softmax-fp16": [(softmax_calls, torch.float16)],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
+    "softmax-family": [(softmax_family_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "wide": [
         (calls, dtype)
         for calls in (softmax_calls, attention_calls, odd_size_calls, short_calls)

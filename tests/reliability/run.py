@@ -26,6 +26,8 @@ GROUPS = [*HOPPER_GROUPS, "attention-sm80", "short", "wide", "corrupt"]
 GROUPS += ["softmax-fp16", "softmax-bf16"]
 SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "short", "wide"))]
 SOAK_GROUPS += [f"softmax-{kind}" for kind in ("bf16", "fp16", "wide")]
+SOAK_GROUPS += ["softmax-family-half", "softmax-family-wide"]
+GROUPS += ["softmax-family"]
 RACE_REPEATS = 10_000
 STRESS_TESTS = ["large_tensors", "every_kernel", "concurrency", "corrupt_offsets", "out_of_memory"]
 
@@ -63,8 +65,9 @@ def pytest_command(device, workers, *arguments):
 
 
 def cases(options):
-    test = f"{TESTS / 'test_random_cases.py'}::test_seeded_case"
-    command = pytest_command(options.device, options.jobs, test)
+    files = ["test_random_cases.py", "test_random_family_cases.py"]
+    tests = [f"{TESTS / file}::test_seeded_case" for file in files]
+    command = pytest_command(options.device, options.jobs, *tests)
     return run(f"seeds {options.seeds}", command, options.limit, WARPMAX_SEEDS=options.seeds)
 
 

@@ -12,6 +12,7 @@ import functools
 import accuracy
 import attention_accuracy
 import every_kernel
+import softmax_family
 import torch
 from accuracy import HALF_TYPES
 from every_kernel import (
@@ -50,6 +51,11 @@ def softmax_calls(device, dtype, check):
 
     scores = _blocks(device) * 2**15
     every_kernel.softmax_calls(device, dtype, launch, _randn, lambda keys: scores // keys + 1)
+
+
+def softmax_family_calls(device, dtype, check):
+    scores = _blocks(device) * 2**15
+    softmax_family.all_calls(device, dtype, check, _randn, lambda keys: scores // keys + 1)
 
 
 def _plain_attention(q, k, v, dropout_p=0.0, deterministic=False, **options):
@@ -205,4 +211,6 @@ GROUPS = {
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "softmax-fp16": [(softmax_calls, torch.float16)],
     "softmax-wide": [(softmax_calls, dtype) for dtype in WIDE_TYPES],
+    "softmax-family-half": [(softmax_family_calls, dtype) for dtype in HALF_TYPES],
+    "softmax-family-wide": [(softmax_family_calls, dtype) for dtype in WIDE_TYPES],
 }

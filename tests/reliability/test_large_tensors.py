@@ -44,12 +44,38 @@ def test_a_row_of_more_than_two_to_the_31_keys():
 
 
 @pytest.mark.cuda
+def test_more_than_two_to_the_24_blocks():
+    """In fp64 each row has a block of its own."""
+    x = torch.randn(2**24 + 1001, 3, device="cuda", dtype=torch.float64)
+    torch.testing.assert_close(warpmax.softmax(x), x.softmax(-1))
+
+
+@pytest.mark.cuda
 def test_more_than_two_to_the_31_rows():
     require_gpu_memory(10)
     x = torch.zeros((), device="cuda", dtype=torch.float16).expand(2**31 + 5, 1)
     y = warpmax.softmax(x, causal=True)
     assert y[-1].item() == 1
     assert y[:-1].max().item() == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(2**30 + 5, 2), (2, 33, 2**25 + 8), (9, 2**28 + 1)], ids=str)
+def test_log_softmax_and_the_loss_past_two_to_the_31(shape):
+    require_gpu_memory(24)
+    x = torch.zeros(shape, device="cuda", dtype=torch.bfloat16)
+    last_row = (-1, slice(None), -1)[: len(shape)]
+    x[last_row] = torch.randn_like(x[last_row])
+    y = warpmax.log_softmax(x, 1)[last_row].clone()
+    torch.testing.assert_close(y, x[last_row].float().log_softmax(0).bfloat16())
+    if shape[0] == 9:
+        target = torch.full((9,), shape[1] - 1, device="cuda")
+        losses = warpmax.cross_entropy(x.requires_grad_(), target, reduction="none")
+        torch.testing.assert_close(losses[-1].bfloat16(), -y[-1])
+        (grad,) = torch.autograd.grad(losses[-1], x)
+        assert grad[-1, -1] == -1
+        assert grad[-1, :-1].sum(dtype=torch.float32).item() == pytest.approx(1, rel=2**-7)
+        assert not grad[:-1].any()
 
 
 @pytest.mark.cuda

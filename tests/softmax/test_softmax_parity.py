@@ -22,6 +22,9 @@ def option_sets(b, h, q, k, dtype, device):
         "hide": {"hide": hide},
         "bias and dropout": {"bias": bias, "dropout_p": 0.1},
         "hide, key bias and window": {"hide": hide, "bias": bias[0, :, :1], "window": (k // 3, 1)},
+        "softcap": {"softcap": 4.0, "causal": True},
+        "ALiBi and hide": {"alibi_slopes": torch.rand(h, device=device) / k, "hide": hide},
+        "bias": {"bias": bias},
         "everything": {
             "scale": -0.5,
             "softcap": 4.0,
@@ -101,6 +104,7 @@ def test_every_broadcast_pattern(device, keys, pattern):
     x = randn(*full, device=device, dtype=torch.float16)
     bias = randn(*shape, device=device, dtype=torch.float16)
     check_softmax(x, bias=bias, hide=random_mask(*shape, device=device), scale=0.5)
+    check_softmax(x, bias=bias, causal=True, scale=0.0)
     check_softmax(x, bias=bias.float(), sink=randn(2, device=device), causal=True, scale=0.0)
 
 

@@ -10,7 +10,11 @@ BAND_BYTES = 16384
 POISON = 0xFF  # NaN in every floating type, so an unwritten result shows too
 DIFFERENTIABLE = ("x", "q", "k", "v", "bias", "sink")
 
-_ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default)
+_ALLOCATIONS = (
+    torch.ops.aten.empty.memory_format,
+    torch.ops.aten.empty_strided.default,
+    torch.ops.aten.new_empty.default,
+)
 
 
 def bytes_of(tensor):

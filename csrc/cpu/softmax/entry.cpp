@@ -24,19 +24,19 @@ void on_rows(Kernel kernel, const Params& params, const More&... more) {
 
 }  // namespace
 
-void forward(const Params& params) { on_rows(kernels().forward, params); }
+void forward(const Params& params) {
+  on_rows(params.logarithm ? kernels().log_forward : kernels().forward, params);
+}
 
-void backward(const Params& params) { on_rows(kernels().backward, params); }
+void backward(const Params& params) {
+  on_rows(params.logarithm ? kernels().log_backward : kernels().backward, params);
+}
 
 void bias_grad(const Params& params, const BiasGradParams& grad_bias) {
   in_parallel(params, BiasGradTask::count(params, grad_bias), [&](int64_t begin, int64_t end) {
     kernels().bias_grad(params, grad_bias, begin, end);
   });
 }
-
-void log_forward(const Params& params) { on_rows(kernels().log_forward, params); }
-
-void log_backward(const Params& params) { on_rows(kernels().log_backward, params); }
 
 void token_sums(const Params& params, const TokenParams& tokens) {
   on_rows(kernels().token_sums, params, tokens);

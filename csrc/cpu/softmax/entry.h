@@ -12,10 +12,6 @@ void backward(const Params& params);
 // Runs after backward(), whose row_dot it reads.
 void bias_grad(const Params& params, const BiasGradParams& grad_bias);
 
-// Of log_softmax. The backward pass works from y, and so takes only a scale.
-void log_forward(const Params& params);
-void log_backward(const Params& params);
-
 // The sums must start as zeros.
 void token_sums(const Params& params, const TokenParams& tokens);
 void token_sums_backward(const Params& params, const TokenParams& tokens);

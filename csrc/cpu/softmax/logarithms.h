@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cpu/softmax/weights.h"
+#include "warpmax/score/logarithm.h"
 
 namespace warpmax::softmax::cpu_backend {
 inline namespace CPU_CAPABILITY {
 
-// y = score - max - log(sum), in that order, so that a huge maximum does not swallow the sum.
 template <class X, class Y>
 void write_logarithms(const Params& params, const RowWeights<X>& weights) {
   using Acc = Accumulator<X>;
@@ -16,8 +16,7 @@ void write_logarithms(const Params& params, const RowWeights<X>& weights) {
   Y* y = params.y.row<Y>(weights.index);
   weights.row.with_scores([=, keys = params.size[kKey]](const auto& scores) {
     for_each_vector<Acc>(keys, [&](int64_t key, auto count) {
-      const V score = scores(key, count);
-      store(y + key, count, unless_hidden(score, score - max - log_sum));
+      store(y + key, count, log_probability_of(scores(key, count), max, log_sum));
     });
   });
 }

@@ -27,6 +27,11 @@ void write_token_sums(const Params& params, const TokenParams& tokens,
   write(tokens.weight_sum, weights.sum);
   if (const int64_t key = tokens.target_key(weights.index, keys); key >= 0)
     row.scores(key, 1).score.store(tokens.target_score.row<Acc>(weights.index), 1);
+  if (tokens.loss) {
+    const Acc target_score = *tokens.target_score.row<Acc>(weights.index);
+    write(tokens.loss, cross_entropy_of(weights.max, static_cast<Acc>(weights.sum), target_score));
+  }
+  if (tokens.counted) write(tokens.counted, 1);
 
   const V max(weights.max);
   if (tokens.score_sum) {
@@ -69,9 +74,10 @@ void token_sums_backward_row(const Params& params, const TokenParams& tokens,
     by_class = reinterpret_cast<const Acc*>(tokens.class_weight.data)
   ](Transformed<V> scores, V by_target, int64_t key, int64_t count) __attribute__((always_inline)) {
     const V weight = quick_weight_of(scores.score, max);
+    // This term and the target's first, so that a lone class gets exactly 0.
+    if (has_score_sum) by_target += by_score * class_weights(by_class, key, count);
     V of_score = weight * by_weight + by_target;
     if (has_moment) of_score += by_moment * weighted(weight, V(1) + (scores.score - max));
-    if (has_score_sum) of_score += by_score * class_weights(by_class, key, count);
     return zero_if_hidden(scores.score, of_score * scores.derivative * scale);
   };
 

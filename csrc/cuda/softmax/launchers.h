@@ -1,10 +1,10 @@
-// The launchers that instance.cu.in compiles, a file to each type pair and pass.
+// The launchers that the files *.cu.in compile, for each type of scores.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
-#include "warpmax/softmax/plan/bias_grad_params.h"
-#include "warpmax/softmax/plan/kernel_args.h"
+#include "warpmax/softmax/plan/staged_plan.h"
+#include "warpmax/softmax/plan/token_plan.h"
 
 namespace warpmax::softmax::cuda_backend {
 
@@ -17,5 +17,18 @@ cudaError_t launch_rows(const KernelArgs& args, const Plan& plan, cudaStream_t s
 template <class X, class Y, Pass kPass>
 cudaError_t launch_bias_grad(const Params& params, const BiasGradParams& grad_bias,
                              cudaStream_t stream);
+
+template <class X>
+cudaError_t launch_summing_backward(const KernelArgs& args, const Plan& plan,
+                                    const BiasGradParams& grad_bias, cudaStream_t stream);
+
+template <class X, class Y>
+cudaError_t launch_staged(Pass pass, const StagedArgs& args, cudaStream_t stream);
+
+template <class X>
+cudaError_t launch_token_sums(const TokenArgs& args, const Plan& plan, cudaStream_t stream);
+
+template <class X>
+cudaError_t launch_token_sums_backward(const TokenArgs& args, cudaStream_t stream);
 
 }  // namespace warpmax::softmax::cuda_backend

@@ -104,31 +104,34 @@ void SoftmaxCall::for_each_batch(c10::function_ref<void()> launch) {
   }
 }
 
-void SoftmaxCall::forward() {
 #ifdef WARPMAX_WITH_CUDA
-  if (device_.is_cuda()) {
-    const c10::cuda::CUDAGuard guard(device_);
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device_.index());
-    return for_each_batch([&] { check_launch(softmax::cuda_backend::forward(params, stream)); });
-  }
-#endif
-  for_each_batch([&] { softmax::cpu_backend::forward(params); });
+void SoftmaxCall::launch_on_gpu(Kernel kernel) {
+  namespace gpu = softmax::cuda_backend;
+  const c10::cuda::CUDAGuard guard(device_);
+  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device_.index());
+  const auto launch = [&] {
+    if (kernel == Kernel::kForward) return gpu::forward(params, stream);
+    if (kernel == Kernel::kTokenSums) return gpu::token_sums(params, tokens, stream);
+    if (kernel == Kernel::kTokenSumsBackward)
+      return gpu::token_sums_backward(params, tokens, stream);
+    return grad_bias.sums ? gpu::backward(params, grad_bias, stream)
+                          : gpu::backward(params, stream);
+  };
+  for_each_batch([&] { check_launch(launch()); });
 }
-
-void SoftmaxCall::backward() {
-#ifdef WARPMAX_WITH_CUDA
-  if (device_.is_cuda()) {
-    const c10::cuda::CUDAGuard guard(device_);
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device_.index());
-    return for_each_batch([&] {
-      check_launch(softmax::cuda_backend::backward(params, stream));
-      if (grad_bias.sums) check_launch(softmax::cuda_backend::bias_grad(params, grad_bias, stream));
-    });
-  }
 #endif
+
+void SoftmaxCall::run(Kernel kernel) {
+#ifdef WARPMAX_WITH_CUDA
+  if (device_.is_cuda()) return launch_on_gpu(kernel);
+#endif
+  namespace cpu = softmax::cpu_backend;
   for_each_batch([&] {
-    softmax::cpu_backend::backward(params);
-    if (grad_bias.sums) softmax::cpu_backend::bias_grad(params, grad_bias);
+    if (kernel == Kernel::kForward) return cpu::forward(params);
+    if (kernel == Kernel::kTokenSums) return cpu::token_sums(params, tokens);
+    if (kernel == Kernel::kTokenSumsBackward) return cpu::token_sums_backward(params, tokens);
+    cpu::backward(params);
+    if (grad_bias.sums) cpu::bias_grad(params, grad_bias);
   });
 }
 

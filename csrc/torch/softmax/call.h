@@ -5,14 +5,18 @@
 
 #include "score_options.h"
 #include "warpmax/softmax/plan/bias_grad_params.h"
+#include "warpmax/softmax/plan/token_params.h"
 
 namespace warpmax::ops {
 
 // Bound tensors must outlive the call.
 class SoftmaxCall {
  public:
+  enum class Kernel : uint8_t { kForward, kBackward, kTokenSums, kTokenSumsBackward };
+
   softmax::Params params;
-  softmax::BiasGradParams grad_bias;
+  softmax::BiasGradParams grad_bias;  // going backward, if its sums are bound
+  softmax::TokenParams tokens;
 
   // `scores` gives the shape and the device.
   SoftmaxCall(const Tensor& scores, at::ScalarType x_type, at::ScalarType y_type, Values options);
@@ -23,9 +27,7 @@ class SoftmaxCall {
   // their last `lacking` dimensions. An undefined tensor leaves it absent.
   void bind(View& view, const Tensor& tensor, int lacking = 0);
 
-  void for_each_batch(c10::function_ref<void()> launch);  // of a kernel that reads `params`
-  void forward();
-  void backward();  // with the bias gradient, if its sums are bound
+  void run(Kernel kernel);
 
  private:
   using Dims = c10::SmallVector<int64_t, 8>;
@@ -36,6 +38,8 @@ class SoftmaxCall {
   };
 
   void merge_leading_dims();
+  void for_each_batch(c10::function_ref<void()> launch);
+  void launch_on_gpu(Kernel kernel);
 
   at::Device device_;
   Dims leading_sizes_;

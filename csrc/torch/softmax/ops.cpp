@@ -6,8 +6,7 @@
 #include "checks.h"
 #include "op.h"
 #include "row_numbers.h"
-#include "softmax/call.h"
-#include "softmax/rows.h"
+#include "softmax/forward.h"
 
 namespace warpmax::ops {
 namespace {
@@ -24,14 +23,6 @@ Tensor allocate_per_row(const Tensor& scores, int64_t count) {
   return allocate(scores, per_row_shape(scores, count), at::toOpMathType(scores.scalar_type()));
 }
 
-void run_forward(const Tensor& x, const Values& options, const Tensor& y, const Tensor& stats) {
-  SoftmaxCall call(x, x.scalar_type(), y.scalar_type(), options);
-  call.bind(call.params.x, x);
-  call.bind(call.params.y, y);
-  call.bind(call.params.stats, stats);
-  call.forward();
-}
-
 struct Gradients {
   Tensor x;
   Tensor bias;
@@ -46,11 +37,11 @@ void run_backward(const Tensor& grad, const Tensor& saved, const Tensor& stats,
   call.bind(call.params.stats, stats);
   call.bind(call.params.grad_x, result.x);
   call.bind(call.params.grad_sink, result.sink);
-  if (!result.bias.defined()) return call.backward();
+  if (!result.bias.defined()) return call.run(SoftmaxCall::Kernel::kBackward);
 
   // A bias that is one number per row shifts all its scores alike, which only a sink notices.
   if (result.bias.dim() == 0 || result.bias.size(-1) == 1) {
-    call.backward();
+    call.run(SoftmaxCall::Kernel::kBackward);
     if (result.sink.defined()) result.bias.sub_(result.sink.sum_to_size(result.bias.sizes()));
     return;
   }
@@ -64,7 +55,7 @@ void run_backward(const Tensor& grad, const Tensor& saved, const Tensor& stats,
   call.bind(call.grad_bias.sums, partials[0]);
   call.grad_bias.splits = splits;
   call.grad_bias.split_stride = result.bias.numel() * result.bias.element_size();
-  call.backward();
+  call.run(SoftmaxCall::Kernel::kBackward);
   if (splits > 1) result.bias.copy_(partials.sum(0));
 }
 
@@ -84,7 +75,7 @@ Values softmax_op(const Values& arguments) {
     stats = RowNumbers::allocate(x, per_row_shape(x, 2), arguments);
   stats.copy_seed(arguments);
   if (!x.is_meta() && x.numel() != 0) {
-    run_forward(with_adjacent_keys(x, y), arguments, y, stats.rows);
+    run_forward(x, arguments, y, stats.rows, /*logarithm=*/false);
   } else if (!x.is_meta() && stats.rows.defined()) {
     stats.rows.zero_();
   }
@@ -99,7 +90,7 @@ Values softmax_in_place_op(const Values& arguments) {
     Values options;
     for (const auto& [name, value] : options_of(arguments))
       options.set(name, value.isTensor() ? safe_from(target, value.toTensor()) : value);
-    run_forward(target, options, target, {});
+    run_forward(target, options, target, {}, /*logarithm=*/false);
   });
   return {};
 }
@@ -126,7 +117,7 @@ Values softmax_backward_op(const Values& given) {
                     "without stats, the backward pass takes only a scale and a window");
 
   Gradients result;
-  if (arguments.flag("wants_x")) result.x = allocate(saved, saved.sym_sizes(), x_type);
+  if (arguments.flag("wants_x")) result.x = allocate_scores(saved, x_type, arguments);
   if (arguments.has("bias_shape")) {
     const std::vector<c10::SymInt> shape = arguments["bias_shape"].toSymIntVector();
     check_broadcasts(shape, "bias", saved.sym_sizes());
@@ -136,10 +127,13 @@ Values softmax_backward_op(const Values& given) {
   if (!saved.is_meta()) {
     if (result.bias.defined()) result.bias.zero_();
     if (saved.numel() != 0) {
-      // The bias gradient reads `grad` after grad_x is written.
-      run_backward(with_adjacent_keys(grad, result.bias.defined() ? Tensor() : result.x),
-                   with_adjacent_keys(saved), from_x ? stats.contiguous() : Tensor(), arguments,
-                   x_type, result);
+      const bool has_bias =
+          result.bias.defined();  // whose kernel may read `grad` after grad_x is written
+      const KernelLayout layout(result.x, arguments, !from_x && !has_bias);
+      run_backward(layout.input(grad, !has_bias), layout.input(saved, false),
+                   from_x ? stats.contiguous() : Tensor(), arguments, x_type,
+                   {layout.target(), result.bias, result.sink});
+      layout.finish();
     } else if (result.sink.defined()) {
       result.sink.zero_();
     }
@@ -168,7 +162,8 @@ Values keep_for_softmax_backward(const Values& arguments, const Values& results)
   const bool from_x = results.has("stats");
   Values kept{{"saved", from_x ? x : results.tensor("y")},
               {"stats", results["stats"]},
-              {"x_dtype", x.scalar_type()}};
+              {"x_dtype", x.scalar_type()},
+              {"keys_at", arguments["keys_at"]}};
   for (const auto& [name, value] :
        options_of(arguments, from_x ? std::nullopt : std::optional(FromY::kTakesIt)))
     kept.set(name, value);
@@ -195,7 +190,8 @@ Values softmax_gradients(const Values& kept, const Values& grads, const Names& w
 TORCH_LIBRARY_FRAGMENT(warpmax, library) {
   const std::string options = first_options_schema();
   const std::string later = later_options_schema();
-  Op::define(library, "softmax", "Tensor x" + options + ", ScalarType? dtype" + later,
+  Op::define(library, "softmax",
+             "Tensor x" + options + ", ScalarType? dtype, int? keys_at=None" + later,
              {"y", "stats"}, softmax_op,
              Derivative{{"x", "bias", "sink"},
                         {"y"},
@@ -211,7 +207,8 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
              {}, softmax_in_place_op);
   Op::define(library, "softmax_backward",
              "Tensor grad, Tensor saved, Tensor? stats" + options +
-                 ", ScalarType? x_dtype, bool wants_x, SymInt[]? bias_shape" + later,
+                 ", ScalarType? x_dtype, bool wants_x, SymInt[]? bias_shape, int? keys_at=None" +
+                 later,
              {"grad_x", "grad_bias", "sink_rows"}, softmax_backward_op);
   Op::define(library, "softmax_backward_into", "Tensor grad, Tensor y, float scale, Tensor(a!) out",
              {}, softmax_backward_into_op);

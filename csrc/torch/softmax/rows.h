@@ -1,6 +1,8 @@
 // What the ops on rows share: the layout that their kernels need, and the types that they give.
 #pragma once
 
+#include <ATen/ops/empty_strided.h>
+
 #include "back_end.h"
 #include "checks.h"
 #include "score_options.h"
@@ -53,12 +55,28 @@ inline at::ScalarType type_or(const c10::IValue& type, const Tensor& like) {
   return type.isNone() ? like.scalar_type() : type.toScalarType();
 }
 
+// It is contiguous, or will be once its last dimension is moved to the argument `keys_at`.
+inline Tensor allocate_scores(const Tensor& like, at::ScalarType type, const Values& arguments) {
+  if (!arguments.has("keys_at")) return allocate(like, like.sym_sizes(), type);
+  const int64_t keys_at = arguments["keys_at"].toInt();
+  TORCH_CHECK_VALUE(keys_at < 0 && keys_at >= -like.dim(), "keys_at got ", keys_at,
+                    "; it takes a dimension of the scores, counted from the end");
+  c10::SymDimVector strides(like.dim());
+  c10::SymInt stride = 1;
+  for (int64_t place = -1; place >= -like.dim(); --place) {
+    const int64_t dim = like.dim() + (place == keys_at ? -1 : place > keys_at ? place - 1 : place);
+    strides[dim] = stride;
+    stride *= like.sym_size(dim).max(1);
+  }
+  return at::empty_strided_symint(like.sym_sizes(), strides, like.options().dtype(type));
+}
+
 inline Tensor check_and_allocate_y(const Tensor& x, const Values& arguments) {
   const at::ScalarType y_type = type_or(arguments["dtype"], x);
   check_floating(x, "x");
   check_result_type(x.scalar_type(), y_type);
   check_options(arguments, ScoresLike::of(x));
-  return allocate(x, x.sym_sizes(), y_type);
+  return allocate_scores(x, y_type, arguments);
 }
 
 }  // namespace warpmax::ops

@@ -1,8 +1,11 @@
 // The ops behind the losses. token_params.h says what they sum; Python makes the losses of that.
+#include "softmax/token_ops.h"
+
 #include <ATen/OpMathType.h>
 
+#include <cstring>
+
 #include "back_end.h"
-#include "cpu/softmax/entry.h"
 #include "op.h"
 #include "softmax/call.h"
 #include "softmax/rows.h"
@@ -69,36 +72,52 @@ void run_on_tokens(const Values& arguments, const Tensor& logits, const Values& 
   const Tensor target = arguments.tensor("target").to(at::kLong).contiguous();
   const Tensor class_weight =
       arguments.has("class_weight") ? arguments.tensor("class_weight").contiguous() : Tensor();
-  TokenParams tokens;
+  SoftmaxCall call(logits, logits.scalar_type(), logits.scalar_type(), arguments);
+  TokenParams& tokens = call.tokens;
   tokens.ignore_index = arguments["ignore_index"].toSymInt().expect_int();
   tokens.first_class = arguments["first_class"].toSymInt().expect_int();
   TORCH_CHECK_VALUE(tokens.first_class >= 0, "first_class must not be negative");
-  if (arguments.has("classes"))
-    check_class_ids(target, arguments["classes"].toSymInt().expect_int(), tokens.ignore_index);
+  if (arguments.has("classes")) {
+    tokens.classes = arguments["classes"].toSymInt().expect_int();
+    if (target.is_cpu()) check_class_ids(target, tokens.classes, tokens.ignore_index);
+  }
 
-  SoftmaxCall call(logits, logits.scalar_type(), logits.scalar_type(), arguments);
   call.bind(call.params.x, logits);
   call.bind(call.params.grad_x, grad_logits);
   call.bind(tokens.target, target, 1);
   call.bind(tokens.class_weight, class_weight);
   for (const auto& [name, view] : kPerToken) call.bind(tokens.*view, per_token.tensor(name), 1);
-  const auto kernel = grad_logits.defined() ? softmax::cpu_backend::token_sums_backward
-                                            : softmax::cpu_backend::token_sums;
-  call.for_each_batch([&] { kernel(call.params, tokens); });
+  call.bind(tokens.loss, per_token.tensor("loss"), 1);
+  call.bind(tokens.counted, per_token.tensor("counted"), 1);
+  using enum SoftmaxCall::Kernel;
+  call.run(grad_logits.defined() ? kTokenSumsBackward : kTokenSums);
 }
+
+Values token_sums_backward_in_place_op(const Values& arguments) {
+  check_tokens(arguments);
+  overwrite(arguments.tensor("logits"), "logits",
+            [&](const Tensor& logits) { run_on_tokens(arguments, logits, arguments, logits); });
+  return {};
+}
+
+}  // namespace
 
 // Without `classes`, a target may be any number.
 Values token_sums_op(const Values& arguments) {
   check_tokens(arguments);
   const Tensor logits = arguments.tensor("logits");
   Values sums;
-  for (const auto& [name, view] : kPerToken) {
-    if (name == "score_sum" && !arguments.flag("with_score_sum")) continue;
-    if (name == "moment" && !arguments.flag("with_moment")) continue;
+  const auto add = [&](Name name) {
     const Tensor sum = allocate(logits, arguments.tensor("target").sym_sizes(),
                                 at::toOpMathType(logits.scalar_type()));
-    sums.add(name, logits.is_meta() ? sum : sum.zero_());
-  }
+    if (logits.is_cpu() && sum.numel() != 0) std::memset(address_of(sum), 0, sum.nbytes());
+    sums.add(name, sum);
+  };
+  for (const Name name : Names{"max", "weight_sum", "target_score"}) add(name);
+  if (arguments.flag("with_score_sum")) add("score_sum");
+  if (arguments.flag("with_moment")) add("moment");
+  if (arguments.flag("with_loss")) add("loss");
+  if (arguments.flag("with_counted")) add("counted");
   if (!logits.is_meta() && logits.numel() != 0)
     run_on_tokens(arguments, with_adjacent_keys(logits), sums, {});
   return sums;
@@ -113,29 +132,20 @@ Values token_sums_backward_op(const Values& arguments) {
   return {{"grad_logits", grad}};
 }
 
-Values token_sums_backward_in_place_op(const Values& arguments) {
-  check_tokens(arguments);
-  overwrite(arguments.tensor("logits"), "logits",
-            [&](const Tensor& logits) { run_on_tokens(arguments, logits, arguments, logits); });
-  return {};
-}
-
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(warpmax, library) {
   const std::string tokens =
       " logits, Tensor target, Tensor? class_weight, float scale, float? softcap, "
       "SymInt ignore_index, SymInt first_class, ";
   const std::string grads =
       "Tensor max, Tensor? weight_sum, Tensor? target_score, Tensor? score_sum, Tensor? moment";
-  Op::define_for_cpu(
+  Op::define(
       library, "token_sums",
       "Tensor" + tokens + "SymInt? classes, bool with_score_sum, bool with_moment, bool overwrites",
       {"max", "weight_sum", "target_score", "score_sum", "moment"}, token_sums_op);
-  Op::define_for_cpu(library, "token_sums_backward", "Tensor" + tokens + grads, {"grad_logits"},
-                     token_sums_backward_op);
-  Op::define_for_cpu(library, "token_sums_backward_", "Tensor(a!)" + tokens + grads, {},
-                     token_sums_backward_in_place_op);
+  Op::define(library, "token_sums_backward", "Tensor" + tokens + grads, {"grad_logits"},
+             token_sums_backward_op);
+  Op::define(library, "token_sums_backward_", "Tensor(a!)" + tokens + grads, {},
+             token_sums_backward_in_place_op);
 }
 
 }  // namespace warpmax::ops

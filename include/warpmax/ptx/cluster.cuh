@@ -11,7 +11,7 @@ namespace warpmax::ptx {
 
 // A T in shared memory, as the words that it is sent in. <cuda/std/bit> is slow to compile.
 template <class T>
-struct alignas(sizeof(T)) Message {
+struct alignas(sizeof(T) % 8 == 0 ? 8 : 4) Message {
   static constexpr int kWords = sizeof(T) / 4;
   uint32_t word[kWords];
 
@@ -23,7 +23,11 @@ struct alignas(sizeof(T)) Message {
 
 WARPMAX_DEVICE uint32_t cluster_blocks() { return __clusterSizeInBlocks(); }
 WARPMAX_DEVICE uint32_t cluster_rank() { return __clusterRelativeBlockRank(); }
-WARPMAX_DEVICE uint32_t cluster_index() { return __clusterIdx().x; }
+// ptxas works the index out in fp32, which is exact only for the first 2^24 blocks. Only rows of
+// thousands of keys have clusters, and no GPU has the memory for so many of those.
+WARPMAX_DEVICE uint32_t cluster_index() {
+  return cluster_blocks() == 1 ? blockIdx.x : __clusterIdx().x;
+}
 WARPMAX_DEVICE void cluster_arrive() { __cluster_barrier_arrive_relaxed(); }
 WARPMAX_DEVICE void cluster_wait() {
   testing::delay_around([] { __cluster_barrier_wait(); });

@@ -5,6 +5,7 @@
 
 #include "warpmax/softmax/plan/bias_grad_params.h"
 #include "warpmax/softmax/plan/plan.h"
+#include "warpmax/softmax/plan/token_params.h"
 
 namespace warpmax::softmax::cuda_backend {
 
@@ -17,7 +18,18 @@ struct Limits {
 cudaError_t forward(const Params& params, cudaStream_t stream, Limits limits = {});
 cudaError_t backward(const Params& params, cudaStream_t stream, Limits limits = {});
 
-// Runs after backward(), whose row_dot it reads.
-cudaError_t bias_grad(const Params& params, const BiasGradParams& grad_bias, cudaStream_t stream);
+// With the bias's gradient. `row_dot` must be present, as workspace.
+cudaError_t backward(const Params& params, const BiasGradParams& grad_bias, cudaStream_t stream,
+                     Limits limits = {});
+
+// `params` has x, whose type y_type repeats, a scale and a softcap; going backward, also grad_x.
+cudaError_t token_sums(const Params& params, const TokenParams& tokens, cudaStream_t stream,
+                       Limits limits = {});
+cudaError_t token_sums_backward(const Params& params, const TokenParams& tokens,
+                                cudaStream_t stream, Limits limits = {});
+
+// result = sums * *factor, in a half type. Both arrays start on 16-byte boundaries.
+cudaError_t scaled_copy(const float* sums, const float* factor, void* result, DType type,
+                        int64_t count, cudaStream_t stream);
 
 }  // namespace warpmax::softmax::cuda_backend

@@ -10,7 +10,7 @@ makes. A single-level Function is what `torch.func` applies at each of its level
 PyTorch's own ops.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -53,11 +53,30 @@ def _parted(values: Arguments) -> tuple[Arguments, Arguments]:
     return tensors, {name: value for name, value in values.items() if name not in tensors}
 
 
-def register(op: Signature, rule: Rule) -> None:
-    def below_autograd(keys: Any, values: Sequence[Any]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.overload.redispatch(keys & torch._C._after_autograd_keyset, *values)
+def _below_autograd(op: Signature, keys: Any, values: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.overload.redispatch(keys & torch._C._after_autograd_keyset, *values)
 
+
+def _needs_derivative(values: Sequence[Any]) -> bool:
+    reverse = torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
+    return reverse or native.in_forward_mode()
+
+
+def register_twin(op: Signature, twin: Callable[[Arguments], Results]) -> None:
+    """Where its derivative may be taken, and under vmap, the op gives way to differentiable ops."""
+    by_position = op.by_position(twin)
+
+    def kernel(keys: Any, *values: Any) -> Any:
+        if _needs_derivative(values):
+            return by_position(*values)
+        return _below_autograd(op, keys, values)
+
+    library.impl(op.overload, kernel, "Autograd", with_keyset=True)
+    library.impl(op.overload, by_position, "FuncTorchBatched")
+
+
+def register(op: Signature, rule: Rule) -> None:
     def forward(call: Any, *values: Any) -> Any:
         return call(values)
 
@@ -103,14 +122,14 @@ def register(op: Signature, rule: Rule) -> None:
     function: Any = type(f"warpmax_{op.name}", (_SingleLevelFunction,), methods)
 
     def kernel(keys: Any, *values: Any) -> Any:
+        if not _needs_derivative(values):
+            return _below_autograd(op, keys, values)
         reverse, tangents = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
-        if not (reverse and torch._C._any_requires_grad(*values)) and not native.in_forward_mode():
-            return below_autograd(keys, values)
 
         def call(values: Sequence[Any]) -> Any:
             # A Function turns both off, and the outer levels of `torch.func` need them.
             with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(tangents):
-                return below_autograd(keys, values)
+                return _below_autograd(op, keys, values)
 
         with enable_single_level_autograd_function():
             return function.apply(call, *values)

@@ -4,12 +4,26 @@ import torch
 from torch import Tensor
 
 from .._arguments import working_type
-from .._composed import log_softmax as composed
 from .._ops.op import Results
 from .._ops.options import Arguments
 from .._ops.softmax import LOG_BACKWARD, LOG_SOFTMAX
 from .._reference import score_derivative
 from . import autograd
+
+_FIRST = LOG_SOFTMAX.native.derivative
+
+
+def _score_gradient(y: Tensor, grad: Tensor) -> Tensor:
+    shows, work = y != -torch.inf, working_type(y)
+    grad = grad.to(work).where(shows, 0)
+    return (grad - y.to(work).exp() * grad.sum(-1, keepdim=True)).where(shows, 0)
+
+
+def _tangent(y: Tensor, step: Tensor) -> Tensor:
+    """Of y, for a step of the scores."""
+    shows, work = y != -torch.inf, working_type(y)
+    step = step.to(work).where(shows, 0)
+    return (step - (y.to(work).exp() * step).sum(-1, keepdim=True)).where(shows, 0)
 
 
 def _by_x(kept: Arguments) -> Tensor | float:
@@ -21,10 +35,9 @@ class _OfLogSoftmax:
     results = LOG_SOFTMAX.results
 
     def keep(self, arguments: Arguments, results: Results) -> Arguments:
-        x = arguments["x"]
-        kept = {"y": results["y"], "scale": arguments["scale"], "x_dtype": x.dtype}
+        kept = _FIRST.keep(arguments, results)
         if "softcap" in arguments:
-            kept |= {"x": x, "softcap": arguments["softcap"]}
+            kept |= {"x": arguments["x"], "softcap": arguments["softcap"]}
         if "bias" in arguments:
             kept["bias_shape"] = arguments["bias"].shape
         return kept
@@ -33,8 +46,8 @@ class _OfLogSoftmax:
         if not grads:
             return {}
         if wanted == ["x"] and "softcap" not in kept and not autograd.is_differentiated():
-            return {"x": LOG_BACKWARD.dispatch(kept | {"grad": grads["y"]})["grad_x"]}
-        of_scores = composed.score_gradient(kept["y"], grads["y"])
+            return _FIRST.gradients(kept, grads, wanted)
+        of_scores = _score_gradient(kept["y"], grads["y"])
         found = {"x": of_scores * _by_x(kept)} if "x" in wanted else {}
         if "bias" in wanted:
             found["bias"] = of_scores.sum_to_size(kept["bias_shape"])
@@ -45,7 +58,13 @@ class _OfLogSoftmax:
         step = torch.zeros_like(y, dtype=working_type(y)) + tangents.get("bias", 0)
         if "x" in tangents:
             step = step + tangents["x"].to(step.dtype) * _by_x(self.keep(arguments, results))
-        return {"y": composed.tangent(y, step)}
+        return {"y": _tangent(y, step)}
+
+
+def _backward(call: Arguments) -> Results:
+    grad_x = _score_gradient(call["y"], call["grad"]) * call["scale"]
+    return {"grad_x": grad_x.to(call.get("x_dtype", call["y"].dtype))}
 
 
 autograd.register(LOG_SOFTMAX, _OfLogSoftmax())
+autograd.register_twin(LOG_BACKWARD, _backward)

@@ -2,13 +2,13 @@
 
 import torch
 
-from .._composed.token_sums import Rows
 from .._ops.extension import native
 from .._ops.op import Results
 from .._ops.options import Arguments
 from .._ops.python_op import has_saved_tensor_hooks
 from .._ops.token_sums import BACKWARD, BACKWARD_IN_PLACE, SUMS
 from . import autograd
+from .token_slopes import Rows
 
 
 class _OfSums:

@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 
 from .. import _arguments
 from .linear import linear_losses
+from .plain import is_plain, plain_loss
 from .tokens import Tokens, check_plain, check_reduction, read_call, read_weight, reduced
 
 Reduction = Literal["mean", "sum", "none"]
@@ -57,6 +58,8 @@ def cross_entropy(
     )
     if weight is not None:
         call["weight"] = read_weight(weight, (1, *logits.shape)[-1], logits, call)
+    if is_plain(call):
+        return plain_loss(call, reduction)
     return reduced(Tokens(call).losses(), reduction, call)
 
 

@@ -11,15 +11,16 @@ from torch import Tensor
 from .._arguments import working_type
 from .._derivatives import autograd
 from .._ops import python_op
-from .._ops.op import Results
+from .._ops.op import Op, Results
 from .._ops.options import Arguments
 from .group import across_ranks
 from .tokens import Tokens
 
 _INPUTS = ("input", "linear_weight", "linear_bias")
 # Each chunk reads and writes the weight's whole gradient, so a chunk must not be too small.
-_CHUNK_BYTES = {"cuda": 2**29, "cpu": 2**25}
+_CHUNK_BYTES = {"cuda": 3 * 2**28, "cpu": 2**25}
 _FEWEST_TOKENS = 256
+_SCALED_COPY = Op("scaled_copy")
 
 
 def linear_losses(call: Arguments, per_token: bool) -> Tensor:
@@ -44,12 +45,12 @@ def _unchunked(call: Arguments) -> Tensor:
     return losses if call["per_token"] else losses.sum()
 
 
-def _zero_results(call: Arguments) -> Results:
+def _empty_results(call: Arguments) -> Results:
     """The gradients are in the working precision, under their inputs' names."""
     shapes = {name: call[name].shape for name in call["wanted"].split()}
     shapes["loss"] = call["target"].shape if call["per_token"] else ()
     work = working_type(call["input"])
-    return {name: call["input"].new_zeros(shape, dtype=work) for name, shape in shapes.items()}
+    return {name: call["input"].new_empty(shape, dtype=work) for name, shape in shapes.items()}
 
 
 def _magnifier(call: Arguments, grad: Tensor) -> Tensor:
@@ -64,11 +65,12 @@ def _magnifier(call: Arguments, grad: Tensor) -> Tensor:
     return (2.0**14 / largest).log2().floor().clamp(-100, 100).exp2()
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def _add_product(total: Tensor, a: Tensor, b: Tensor, *, is_first: bool) -> None:
+    beta = 0 if is_first else 1
     if total.is_cuda and a.dtype != total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:  # the CPU has no product that widens its result
-        total.addmm_(a.to(total.dtype), b.to(total.dtype))
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
 
 
 def _add_chunk(call: Arguments, rows: slice, grad: Tensor, results: Results) -> Tensor:
@@ -80,9 +82,9 @@ def _add_chunk(call: Arguments, rows: slice, grad: Tensor, results: Results) -> 
     if call["wanted"]:
         (grad_logits,) = torch.autograd.grad(losses, logits, grad[rows])
     if "input" in results:
-        _add_product(results["input"][rows], grad_logits, call["linear_weight"])
+        _add_product(results["input"][rows], grad_logits, call["linear_weight"], is_first=True)
     if "linear_weight" in results:
-        _add_product(results["linear_weight"], grad_logits.T, input)
+        _add_product(results["linear_weight"], grad_logits.T, input, is_first=rows.start == 0)
     if "linear_bias" in results:
         results["linear_bias"] += grad_logits.sum(0, dtype=losses.dtype)
     return losses.detach()
@@ -94,7 +96,10 @@ def _run(call: Arguments) -> Results:
     step = max(_CHUNK_BYTES[input.device.type] // (classes * input.itemsize), _FEWEST_TOKENS)
     step -= step % _FEWEST_TOKENS
     with python_op.own_graph(input.device):
-        results = _zero_results(call)
+        results = _empty_results(call)
+        for name in call["wanted"].split():
+            if name == "linear_bias" or len(input) == 0:  # the first product writes any other
+                results[name].zero_()
         losses = results["loss"].new_empty(len(input))
         grad = call.get("grad", torch.ones_like(losses))
         magnifies = input.dtype == torch.float16 and len(input) > 0
@@ -143,7 +148,7 @@ def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """In eager mode with no second tensor of the working precision."""
     if total.dtype == dtype or type(factor) is not Tensor:
         return (total * factor).to(dtype)
-    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+    return _SCALED_COPY({"sums": total, "factor": factor, "dtype": dtype})["result"]
 
 
 _LINEAR = python_op.define(
@@ -156,6 +161,6 @@ _LINEAR = python_op.define(
     None,
     ("loss", *_INPUTS),
     _run,
-    _zero_results,
+    _empty_results,
 )
 autograd.register(_LINEAR, _OfLinear())

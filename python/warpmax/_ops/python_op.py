@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,13 +27,9 @@ def define(
         inputs.append(str(base.overload._schema).partition("(")[2].partition(") ->")[0])
     _library.define(f"{name}({', '.join(inputs)}) -> ({', '.join(['Tensor'] * len(results))})")
     op = Signature(name, dict.fromkeys(own) | (base.defaults if base else {}), results)
-    _library.impl(name, kernel_of(op, run), "CompositeExplicitAutograd")
+    _library.impl(name, _disable_dynamo(op.by_position(run)), "CompositeExplicitAutograd")
     torch.library.register_fake(op.overload, op.by_position(shapes), lib=_library)
     return op
-
-
-def kernel_of(op: Signature, run: Callable[[Arguments], Results]) -> Callable[..., Any]:
-    return _disable_dynamo(op.by_position(run))
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -1,7 +1,9 @@
 // The backward kernels: grad_x = scale * p * (grad - dot), where dot is the row's sum of p * grad.
+// For the logarithm, grad_x = scale * (grad - exp(y) * dot), where dot is the row's sum of grad.
 #pragma once
 
 #include "warpmax/softmax/rows/fragment.cuh"
+#include "warpmax/softmax/rows/gradient_rule.cuh"
 #include "warpmax/softmax/rows/gradient_terms.cuh"
 
 namespace warpmax::softmax {
@@ -15,9 +17,7 @@ WARPMAX_DEVICE auto partial_dot(Fragment<Traits, GradientTerms>& fragment, const
   fragment.for_each([&](auto& part, auto span) {
     Acc probability[span.kKeys], grad[span.kKeys];
     part.terms(row, span, probability, grad);
-    for_each_key(grad, [&](int k) {
-      if (probability[k] != 0) dot = fma(probability[k], grad[k], dot);  // as weighted()
-    });
+    add_to_dot(row.takes_logarithm(), probability, grad, dot);
     if constexpr (Traits::kPass == Pass::kBackwardFromX) part.chain_through_transform(row);
   });
   return dot;
@@ -41,8 +41,7 @@ WARPMAX_DEVICE void write_grad_x(Fragment<Traits, GradientTerms>& fragment, cons
   fragment.for_each([&](auto& part, auto span) {
     Acc probability[span.kKeys], grad[span.kKeys];
     part.terms(row, span, probability, grad);
-    for_each_key(grad,
-                 [&](int k) { grad[k] = scale * score_gradient(probability[k], grad[k], dot); });
+    to_input_gradient(row.takes_logarithm(), probability, grad, dot, scale);
     store(row.result, span, grad);
   });
 }
@@ -68,7 +67,9 @@ __global__ __maxnreg__(Traits::kRegisters) void streaming_backward_kernel(
   const Row<Traits> row(args, args.order.row(group.slot()));
 
   double own_dot = 0;
-  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+  const int64_t tile_keys = Share<Traits>::tile_keys(group);
+  int64_t offset = 0;
+  for (; offset < row.keys; offset += tile_keys) {
     Fragment<Traits, GradientTerms> tile(row, {row, group, offset});
     own_dot += partial_dot(tile, row);
   }
@@ -76,7 +77,8 @@ __global__ __maxnreg__(Traits::kRegisters) void streaming_backward_kernel(
   write_row_gradients(row, group.rank(), dot);
   if (!row.has_result()) return;
 
-  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+  // Last tile first, since that is what L2 still holds.
+  while ((offset -= tile_keys) >= 0) {
     Fragment<Traits, GradientTerms> tile(row, {row, group, offset});
     partial_dot(tile, row);
     write_grad_x(tile, row, dot);

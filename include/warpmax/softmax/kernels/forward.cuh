@@ -1,18 +1,12 @@
 // The forward kernels: one holds a row in registers and reads it once, one streams it twice.
 #pragma once
 
+#include "warpmax/score/logarithm.h"
 #include "warpmax/softmax/rows/fragment.cuh"
+#include "warpmax/softmax/rows/running_weights.cuh"
 #include "warpmax/softmax/rows/scores.cuh"
 
 namespace warpmax::softmax {
-
-template <class Traits, class Acc>
-WARPMAX_DEVICE Acc largest_score(Fragment<Traits, Scores>& fragment, Acc max) {
-  fragment.for_each([&](auto& scores, auto) {
-    for_each_key(scores.value, [&](int k) { max = fmax(max, scores.value[k]); });
-  });
-  return max;
-}
 
 // Replaces the scores by exp(score - max) and returns their sum.
 template <class Traits, class Acc>
@@ -61,6 +55,18 @@ WARPMAX_DEVICE void write_probabilities(Fragment<Traits, Scores>& fragment, cons
   });
 }
 
+template <class Traits, class Acc>
+WARPMAX_DEVICE void write_logarithms(Fragment<Traits, Scores>& fragment, const Row<Traits>& row,
+                                     WeightSum<Acc> weights) {
+  const Acc log_sum = log(weights.sum);
+  fragment.for_each([&](auto& scores, auto span) {
+    for_each_key(scores.value, [&](int k) {
+      scores.value[k] = log_probability_of(scores.value[k], weights.max, log_sum);
+    });
+    store(row.result, span, scores.value);
+  });
+}
+
 // A visible NaN or +inf makes the row's visible keys NaN, and leaves the hidden ones 0. Weights do
 // not tell them apart, so the scores are computed again, a key at a time.
 template <class Traits>
@@ -90,6 +96,10 @@ __global__ __maxnreg__(Traits::kRegisters) void forward_kernel(
   Fragment<Traits, Scores> fragment(row, {row, group});
   compute_scores(row, fragment);
   const Acc max = lane_max<group.kLanes>(largest_score(fragment, initial_max<Acc>()));
+  if (Traits::kLogarithm && row.takes_logarithm()) {  // y = s − m − log l
+    const Acc sum = lane_sum<group.kLanes>(sum_of_weights(fragment, max));
+    return write_logarithms(fragment, row, group.total({max, sum}));
+  }
   const Acc sum = lane_sum<group.kLanes>(exponentiate(fragment, max));
   const RowStats<Acc> stats = finish_stats(row, group.rank(), group.total({max, sum}));
 
@@ -105,22 +115,26 @@ __global__ __maxnreg__(Traits::kRegisters) void streaming_forward_kernel(
   const Row<Traits> row(args, args.order.row(group.slot()));
 
   // Each thread keeps a running maximum, and a sum relative to it.
-  Acc max = initial_max<Acc>();
-  double sum = 0;
-  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+  RunningWeights<Acc> own;
+  const int64_t tile_keys = Share<Traits>::tile_keys(group);
+  int64_t offset = 0;
+  for (; offset < row.keys; offset += tile_keys) {
     Fragment<Traits, Scores> tile(row, {row, group, offset});
     compute_scores(row, tile);
-    const Acc new_max = largest_score(tile, max);
-    if (new_max != max) sum *= weight_of<double>(max, new_max);
-    sum += exponentiate(tile, new_max);
-    max = new_max;
+    const Acc max = largest_score(tile, own.max());
+    own.add({max, sum_of_weights(tile, max)});
   }
-  const auto of_warp = lane_sum<group.kLanes>(WeightSum<Acc>{max, static_cast<Acc>(sum)});
-  const RowStats<Acc> stats = finish_stats(row, group.rank(), group.total(of_warp));
+  const WeightSum<Acc> weights = group.total(lane_sum<group.kLanes>(own.total()));
+  const RowStats<Acc> stats = finish_stats(row, group.rank(), weights);
 
-  for (int64_t offset = 0; offset < row.keys; offset += Share<Traits>::tile_keys(group)) {
+  // Last tile first, since that is what L2 still holds.
+  while ((offset -= tile_keys) >= 0) {
     Fragment<Traits, Scores> tile(row, {row, group, offset});
     compute_scores(row, tile);
+    if (Traits::kLogarithm && row.takes_logarithm()) {
+      write_logarithms(tile, row, weights);
+      continue;
+    }
     tile.for_each([&](auto& scores, auto) {
       for_each_key(scores.value,
                    [&](int k) { scores.value[k] = probability_of(scores.value[k], stats); });

@@ -59,9 +59,10 @@ class BiasGradTask {
   WARPMAX_INLINE char* sums() const { return sums_; }
   WARPMAX_INLINE bool done() const { return remaining_ <= 0; }
 
-  WARPMAX_INLINE RowIndex<int64_t> row() const {
-    return {origin_[kBatch] + step_[kBatch], origin_[kHead] + step_[kHead],
-            origin_[kQuery] + step_[kQuery]};
+  template <class Index = int64_t>
+  WARPMAX_INLINE RowIndex<Index> row() const {
+    const auto along = [&](Axis axis) { return static_cast<Index>(origin_[axis] + step_[axis]); };
+    return {along(kBatch), along(kHead), along(kQuery)};
   }
 
   WARPMAX_INLINE void advance() {

@@ -10,11 +10,15 @@
 
 namespace warpmax::softmax {
 
-// x, y and their gradients have adjacent keys.
+// x, y and their gradients have adjacent keys, but for the layouts of staged_plan.h.
 struct Params : ScoreParams {
   int64_t size[kAxes] = {};
   DType x_type = DType::kFloat32;  // of x and grad_x
   DType y_type = DType::kFloat32;  // of y and grad_y: x_type, or fp32 for half input
+
+  // y holds the probabilities' logarithms. That takes no band, sink, dropout or `stats`, and its
+  // backward pass is from y.
+  bool logarithm = false;
 
   View x;      // backward: present to recompute probabilities, with `stats` and the options
   View y;      // backward: present instead of x; then only `scale` and `band` apply
@@ -34,6 +38,12 @@ struct Params : ScoreParams {
   View grad_sink;  // optional, Acc per row
 
   constexpr int64_t rows() const { return size[kBatch] * size[kHead] * size[kQuery]; }
+
+  // Whether a score is just x times a positive scale.
+  WARPMAX_INLINE constexpr bool has_plain_scores() const {
+    const ActiveOptions on = active();
+    return scale.as<float>() > 0 && !on.transform && !on.bias && !on.position_term && !on.hide;
+  }
 
   template <class Index>
   WARPMAX_INLINE constexpr int64_t position(RowIndex<Index> row) const {

@@ -12,17 +12,21 @@ enum class Pass : uint8_t {
   kForward,
   kBackwardFromY,
   kBackwardFromX,
+  kTokenSums,
+  kTokenSumsBackward,
 };
 
 // What a kernel is compiled for. Every variant serves causal, windows, sinks and dropout. All but
-// the general one need a positive scale, one element type, and x, y and their gradients aligned
-// alike.
+// the general one need a positive scale, and x, y and their gradients aligned alike.
 enum class Variant : uint8_t {
   kPlain = 0,
   kHide = 1,
   kBias = 2,
   kUnaligned = 4,  // rows have edges, or `hide` or the bias is aligned otherwise than x
-  kGeneral = 15,   // anything, decided at run time
+  kLogarithm = 8,
+  kTransform = 16,
+  kPositionTerm = 32,
+  kGeneral = 63,  // anything, decided at run time
 };
 
 constexpr Variant operator|(Variant a, Variant b) {
@@ -31,10 +35,29 @@ constexpr Variant operator|(Variant a, Variant b) {
 
 constexpr bool has(Variant variant, Variant feature) { return (variant | feature) == variant; }
 
-// Whether a number names a variant that these element types can take.
-constexpr bool is_compiled(Variant variant, bool one_type) {
-  return variant == Variant::kGeneral ||
-         (one_type && has(Variant::kHide | Variant::kBias | Variant::kUnaligned, variant));
+inline constexpr Variant kLogVariant = Variant::kLogarithm | Variant::kUnaligned;
+
+// Any score rule but a bias, decided at run time.
+inline constexpr Variant kRulesVariant =
+    Variant::kUnaligned | Variant::kHide | Variant::kTransform | Variant::kPositionTerm;
+
+// Whether a number names a variant that this pass and these element types can take.
+constexpr bool is_compiled(Pass pass, Variant variant, bool one_type) {
+  if (variant == Variant::kGeneral) return true;
+  if (!one_type && pass != Pass::kForward) return false;
+  if (variant == kLogVariant) return pass != Pass::kBackwardFromX;
+  if (variant == kRulesVariant) return pass != Pass::kBackwardFromY;
+  if (!one_type) return (variant | Variant::kHide) == (Variant::kHide | Variant::kUnaligned);
+  return has(Variant::kHide | Variant::kBias | Variant::kUnaligned, variant);
+}
+
+// The simplest compiled variant that has these features.
+constexpr Variant variant_with(Variant features, Pass pass, bool one_type) {
+  for (const Variant variant :
+       {features, features | Variant::kUnaligned, features | kRulesVariant}) {
+    if (is_compiled(pass, variant, one_type)) return variant;
+  }
+  return Variant::kGeneral;
 }
 
 inline constexpr int kWarpSize = 32;
@@ -97,6 +120,8 @@ constexpr Registers registers_of(Pass pass, Variant variant) {
   const bool unaligned = has(variant, Variant::kUnaligned);
   const bool hide = has(variant, Variant::kHide);
   const bool bias = has(variant, Variant::kBias);
+  if (variant == kRulesVariant)
+    return pass == Pass::kForward ? Registers{56, 0, 72, 0, 0, 16} : Registers{96, 0, 128};
   if (pass == Pass::kBackwardFromY) return {48, 56, 64, 0, 0, unaligned ? 16 : 0};
   if (pass == Pass::kBackwardFromX) {
     if (!unaligned) return {64, 80, 96};
@@ -115,9 +140,12 @@ constexpr Registers registers_of(Pass pass, Variant variant) {
 constexpr bool earns_its_build_time(Pass pass, Variant variant, Shape shape, bool is_half) {
   const bool hide = has(variant, Variant::kHide);
   const bool bias = has(variant, Variant::kBias);
+  if (variant == kRulesVariant) {  // with four lanes of four vectors, the backward pass spills
+    return shape.vectors != 3 && (pass == Pass::kForward || shape.lanes != 4 || shape.vectors != 4);
+  }
   if (pass == Pass::kBackwardFromY && (hide || bias)) return false;
   if (pass == Pass::kBackwardFromX && !hide && !bias) return false;
-  if (shape.vectors == 3 && ((hide && bias) || !is_half)) return false;
+  if (shape.vectors == 3 && ((hide && bias) || !is_half || variant == kLogVariant)) return false;
   if (has(variant, Variant::kUnaligned)) return true;
   if (!is_half) return hide && shape.vectors == 8;
   if (hide) return !bias && pass == Pass::kForward;
@@ -139,7 +167,15 @@ constexpr Tuning tuning(Pass pass, Variant variant, int width) {
   return tuned;
 }
 
-inline constexpr Shape kStreamingShape{0, 2, 128, true};
+// Rows with no option but the logarithm have streaming kernels of their own.
+constexpr Variant streaming_variant(Variant variant) {
+  return has(kLogVariant, variant) ? variant | Variant::kUnaligned : Variant::kGeneral;
+}
+
+constexpr Shape streaming_shape(Pass pass, Variant variant) {
+  if (variant == Variant::kGeneral) return {0, 2, 128, true};
+  return {0, 4, pass == Pass::kForward ? 80 : 96, true};
+}
 
 struct Plan {
   Variant variant;
@@ -204,6 +240,15 @@ constexpr Plan resident_plan(Variant variant, const Tuning& tuned, int64_t vecto
   return best_block_plan(variant, tuned, vectors, max_cluster_blocks);
 }
 
+// Of the backward kernels that also sum a bias's gradient. Those hold a row in one block.
+inline constexpr std::array<Shape, 3> kSummingShapes{{{4, 2, 96}, {8, 4, 128}, {0, 4, 128}}};
+
+constexpr Plan summing_plan(int64_t vectors) {
+  Tuning tuned{{kSummingShapes[0], kSummingShapes[1]}};
+  tuned[kFourVectorWarps] = kSummingShapes[2];
+  return resident_plan(Variant::kPlain, tuned, vectors, 1);
+}
+
 // `max_cluster_blocks` is 1 on a GPU without clusters.
 constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
                          int max_cluster_blocks) {
@@ -225,8 +270,12 @@ constexpr Plan make_plan(Pass pass, Variant variant, DType y_type, int64_t keys,
     }
     if (plan.capacity() >= vectors) return plan;
   }
-  return block_plan(Variant::kGeneral, kStreamingShape, vectors, kMaxBlockThreads,
-                    smaller(max_cluster_blocks, kPortableClusterBlocks));
+  variant = y_type == DType::kFloat64 ? Variant::kGeneral : streaming_variant(variant);
+  Plan plan = block_plan(variant, streaming_shape(pass, variant), vectors, kMaxBlockThreads,
+                         max_cluster_blocks);
+  // With so few registers, a multiprocessor holds more threads in two blocks than in one.
+  if (plan.shape.registers <= 80) plan.block_threads = smaller(plan.block_threads, 384);
+  return plan;
 }
 
 }  // namespace warpmax::softmax

@@ -61,8 +61,8 @@ class RowOrder {
 };
 
 // Calls `launch` on parts of the call that have at most `max_rows` rows each.
-template <class Launch>
-constexpr void for_each_launch(const Params& params, int64_t max_rows, const Launch& launch) {
+template <class AnyParams, class Launch>
+constexpr void for_each_launch(const AnyParams& params, int64_t max_rows, const Launch& launch) {
   if (params.rows() <= max_rows) {
     launch(params);
     return;

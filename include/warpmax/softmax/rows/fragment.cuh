@@ -1,6 +1,7 @@
 // A thread's share of a row: a few vectors, interleaved with its neighbours', and a few edge keys.
 #pragma once
 
+#include "warpmax/ptx/prefetch.cuh"
 #include "warpmax/softmax/rows/row.cuh"
 
 namespace warpmax::softmax {
@@ -13,16 +14,21 @@ class Share {
   static constexpr int kWidth = Traits::kWidth;
   static constexpr int kLanes = Group::kLanes;
   static constexpr int kEdgeKeys = larger(1, RowSplit<kWidth, Index>::kEdgeSlots / kLanes);
-  static constexpr int kStretchKeys = Traits::kVectors * kLanes * kWidth;
   static_assert(kEdgeKeys <= kWidth, "a thread's edge keys lie in one vector");
 
  public:
+  static constexpr int kStretchKeys = Traits::kVectors * kLanes * kWidth;
   using VectorSpan = Span<kWidth, true, Index>;
   using EdgeSpan = Span<kEdgeKeys, false, Index>;
 
   // Keys that a group's shares cover together. A longer row is streamed in tiles of this size.
   static WARPMAX_DEVICE Index tile_keys(const Group& group) {
-    return group.size() / kLanes * kStretchKeys;
+    return static_cast<Index>(group.size() / kLanes) * kStretchKeys;
+  }
+
+  // This warp's first key in the first tile.
+  static WARPMAX_DEVICE Index stretch_begin(const Row<Traits>& row, const Group& group) {
+    return row.split.begin() + static_cast<Index>(group.rank() / kLanes) * kStretchKeys;
   }
 
   // Whether the band, or the row's end, leaves this warp's stretch of the first tile empty.
@@ -42,6 +48,11 @@ class Share {
     return span;
   }
 
+  // In a stretch that is visible throughout, with bounds that the compiler knows.
+  WARPMAX_DEVICE VectorSpan inner_vector(int v) const {
+    return {first_.base, v * kLanes * kWidth, {0, kStretchKeys}, {0, kStretchKeys}};
+  }
+
   WARPMAX_DEVICE EdgeSpan edge() const { return edge_; }
 
   // The same keys one by one. Some lie outside the row.
@@ -55,10 +66,6 @@ class Share {
   }
 
  private:
-  static WARPMAX_DEVICE Index stretch_begin(const Row<Traits>& row, const Group& group) {
-    return row.split.begin() + group.rank() / kLanes * kStretchKeys;
-  }
-
   VectorSpan first_;
   EdgeSpan edge_;
 };
@@ -77,8 +84,9 @@ WARPMAX_DEVICE bool leave_if_hidden(const Row<Traits>& row, typename Traits::Gro
   return true;
 }
 
-// A share in registers. Part<Traits, Span> holds those of one span.
-template <class Traits, template <class, class> class Part>
+// A share in registers. Part<Traits, Span> holds those of one span. An inner one has no edge, and
+// all its keys are visible.
+template <class Traits, template <class, class> class Part, bool kInner = false>
 class Fragment {
  public:
   // Issues all loads.
@@ -92,8 +100,9 @@ class Fragment {
   template <class Step>
   WARPMAX_DEVICE void for_each(Step step) {
     WARPMAX_UNROLL
-    for (int v = 0; v < Traits::kVectors; ++v) step(vectors_[v], share_.vector(v));
-    if constexpr (Traits::kUnaligned) step(edge_, share_.edge());
+    for (int v = 0; v < Traits::kVectors; ++v)
+      step(vectors_[v], kInner ? share_.inner_vector(v) : share_.vector(v));
+    if constexpr (Traits::kUnaligned && !kInner) step(edge_, share_.edge());
   }
 
  private:
@@ -101,6 +110,44 @@ class Fragment {
   Part<Traits, typename Share<Traits>::VectorSpan> vectors_[Traits::kVectors];
   Part<Traits, typename Share<Traits>::EdgeSpan> edge_;
 };
+
+// Calls step(fragment) on each tile in which this warp has keys, for a pass that reads x once. The
+// row has no band. A warp has no loads in flight while it computes, so L2 fetches its next stretch
+// meanwhile.
+template <template <class, class> class Part, class Traits, class Step>
+WARPMAX_DEVICE void stream_once(const Row<Traits>& row, const typename Traits::Group& group,
+                                Step step) {
+  constexpr int kSize = sizeof(typename Traits::X);
+  constexpr int kStretchKeys = Share<Traits>::kStretchKeys;
+  const int64_t tile_keys = Share<Traits>::tile_keys(group);
+  const int64_t begin = uniform(Share<Traits>::stretch_begin(row, group));
+
+  // The inner stretches are all but the row's first, which comes with the edges, and its last.
+  const bool has_edges = begin == row.split.begin();
+  const int64_t inner_begin = has_edges ? begin + tile_keys : begin;
+  const int64_t room = smaller(row.split.end(), row.visible.end) - kStretchKeys - inner_begin;
+  const int64_t inner_end = inner_begin + (room < 0 ? 0 : room / tile_keys + 1) * tile_keys;
+  const auto prefetch = [&](int64_t key) {
+    if (key < inner_end && lane_index() == 0)
+      ptx::prefetch(row.x.row + key * kSize, kStretchKeys * kSize);
+  };
+
+  // The others come first, so that their bounds take no registers from the main loop.
+  prefetch(inner_begin);
+  WARPMAX_NO_UNROLL
+  for (int64_t key = has_edges ? begin : inner_end;
+       key < row.split.end() || key == row.split.begin();
+       key = larger(key + tile_keys, inner_end)) {
+    Fragment<Traits, Part> tile(row, {row, group, key - begin});
+    step(tile);
+  }
+  WARPMAX_NO_UNROLL
+  for (int64_t key = inner_begin; key < inner_end; key += tile_keys) {
+    Fragment<Traits, Part, true> tile(row, {row, group, key - begin});
+    prefetch(key + tile_keys);
+    step(tile);
+  }
+}
 
 // Like a Fragment of one span.
 template <class Traits, template <class, class> class Part, class Span>

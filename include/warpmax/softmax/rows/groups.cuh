@@ -57,6 +57,7 @@ class WarpGroup {
   WARPMAX_DEVICE Partial total(Partial of_run) {
     return has_two_runs_ ? lane_sum<2, kLanes>(of_run) : of_run;
   }
+  WARPMAX_DEVICE void prepare_next_total() {}
   WARPMAX_DEVICE bool may_abstain() const { return false; }
   WARPMAX_DEVICE void abstain() {}
 
@@ -126,6 +127,11 @@ class BlockGroup {
     return lane_sum<kPartials>(partial);
   }
 
+  // Lets a group of one block call total() again: every warp has read the last partials.
+  WARPMAX_DEVICE void prepare_next_total() {
+    if (!is_warp_) ptx::block_sync();
+  }
+
   // A warp with nothing to add need not wait for the total. The first speaks for its block.
   WARPMAX_DEVICE bool may_abstain() const { return !is_warp_ && threadIdx.x >= kWarpSize; }
   WARPMAX_DEVICE void abstain() {
@@ -146,6 +152,26 @@ class BlockGroup {
   }
 
   bool is_warp_;
+};
+
+// Any number of warps, in any blocks, for a pass that adds nothing up.
+class LooseGroup {
+ public:
+  static constexpr int kLanes = kWarpSize;
+
+  explicit WARPMAX_DEVICE LooseGroup(const Divisor& row_warps)
+      : slot_(blockIdx.x * (blockDim.x / kLanes) + warp_index()),
+        warp_(row_warps.take_digit(slot_)),
+        size_(row_warps.value() * kLanes) {}
+
+  WARPMAX_DEVICE uint32_t slot() const { return slot_; }
+  WARPMAX_DEVICE uint32_t rank() const { return warp_ * kLanes + lane_index(); }
+  WARPMAX_DEVICE uint32_t size() const { return size_; }
+
+ private:
+  uint32_t slot_;
+  uint32_t warp_;
+  uint32_t size_;
 };
 
 }  // namespace warpmax::softmax

@@ -13,7 +13,8 @@ struct Row {
   using Index = typename Traits::Index;
   using Result =
       std::conditional_t<Traits::kPass == Pass::kForward, typename Traits::Y, typename Traits::X>;
-  using Input = Source<Access::kAligned, Traits::kGeneral ? Access::kShifted : Access::kAligned>;
+  using Input =
+      Source<Access::kAligned, Traits::kMayShiftInputs ? Access::kShifted : Access::kAligned>;
   using Option =
       std::conditional_t<Traits::kGeneral, Source<Access::kAligned, Access::kStrided>,
                          Source<Traits::kUnaligned ? Access::kShifted : Access::kAligned>>;
@@ -52,10 +53,13 @@ struct Row {
 
   WARPMAX_DEVICE bool idle() const { return keys == 0; }
   WARPMAX_DEVICE bool has_result() const {
-    return Traits::kPass == Pass::kForward || params.grad_x;
+    return Traits::kPass == Pass::kForward || Traits::kPass == Pass::kTokenSums || params.grad_x;
+  }
+  WARPMAX_DEVICE bool takes_logarithm() const {
+    return Traits::kLogarithm && (!Traits::kGeneral || params.logarithm);
   }
   WARPMAX_DEVICE bool has_transform() const {
-    return Traits::kGeneral && params.active().transform;
+    return Traits::kTransform && params.active().transform;
   }
   WARPMAX_DEVICE bool has_bias() const {
     return Traits::kGeneral ? params.active().bias : Traits::kBias;
@@ -65,7 +69,7 @@ struct Row {
            params.bias_type == DType::kFloat32;
   }
   WARPMAX_DEVICE bool has_position_term() const {
-    return Traits::kGeneral && params.active().position_term;
+    return Traits::kPositionTerm && params.active().position_term;
   }
   WARPMAX_DEVICE bool has_hide() const {
     return Traits::kHide && (!Traits::kMayLackHide || params.active().hide);
@@ -97,6 +101,7 @@ struct Row {
 
  private:
   WARPMAX_DEVICE const View& result_view() const {
+    if (Traits::kPass == Pass::kTokenSums) return params.x;  // only for where to cut the row
     return Traits::kPass == Pass::kForward ? params.y : params.grad_x;
   }
 

@@ -28,14 +28,23 @@ class Scores {
     }
   }
 
+  // For a row with a positive scale and no other option.
+  template <class Row>
+  WARPMAX_DEVICE void compute_plain(const Row& row, const Span& span) {
+    x_.unpack(row.x, span, value);
+    for_each_key(value, [&](int k) {
+      value[k] = apply_scale<true>(value[k], row.params.scale.template as<Acc>());
+    });
+  }
+
   template <class Row>
   WARPMAX_DEVICE void compute(const Row& row, const Span& span) {
     const Params& params = row.params;
     x_.unpack(row.x, span, value);
     for_each_key(value, [&](int k) {
-      value[k] = apply_scale<!Traits::kGeneral>(value[k], params.scale.as<Acc>());
+      value[k] = apply_scale<!Traits::kAnyScale>(value[k], params.scale.as<Acc>());
     });
-    if (Traits::kGeneral && row.has_transform()) {
+    if (Traits::kTransform && row.has_transform()) {
       for_each_key(value, [&](int k) {
         const auto transformed = transform_score<Acc>(params, value[k]);
         value[k] = transformed.score;
@@ -51,7 +60,7 @@ class Scores {
       }
       add_bias(bias);
     }
-    if (Traits::kGeneral && row.has_position_term()) {
+    if (Traits::kPositionTerm && row.has_position_term()) {
       const auto offset = static_cast<Acc>(span.key() - params.band.diagonal - row.index.query);
       for_each_key(value,
                    [&](int k) { value[k] = row.position_term.added_to(value[k], offset + k); });
@@ -95,6 +104,23 @@ WARPMAX_DEVICE void compute_scores(const Row& row, Parts& parts) {
       if ((shown >> k & 1) == 0) scores.value[k] = hidden_score<typename Row::Acc>();
     });
   });
+}
+
+template <class Parts, class Acc>
+WARPMAX_DEVICE Acc largest_score(Parts& parts, Acc max) {
+  parts.for_each([&](auto& scores, auto) {
+    for_each_key(scores.value, [&](int k) { max = fmax(max, scores.value[k]); });
+  });
+  return max;
+}
+
+template <class Parts, class Acc>
+WARPMAX_DEVICE Acc sum_of_weights(Parts& parts, Acc max) {
+  Acc sum = 0;
+  parts.for_each([&](auto& scores, auto) {
+    for_each_key(scores.value, [&](int k) { sum += weight_of(scores.value[k], max); });
+  });
+  return sum;
 }
 
 }  // namespace warpmax::softmax

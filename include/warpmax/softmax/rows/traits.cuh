@@ -28,9 +28,15 @@ struct KernelTraits {
   static constexpr bool kHide = has(kVariant, Variant::kHide);
   static constexpr bool kBias = has(kVariant, Variant::kBias);
   static constexpr bool kUnaligned = has(kVariant, Variant::kUnaligned);
-  static constexpr bool kMayLackHide = kGeneral || (kPass == Pass::kBackwardFromX && !kBias);
+  static constexpr bool kLogarithm =
+      has(kVariant, Variant::kLogarithm) && kPass != Pass::kBackwardFromX;
+  static constexpr bool kTransform = has(kVariant, Variant::kTransform);
+  static constexpr bool kPositionTerm = has(kVariant, Variant::kPositionTerm);
+  static constexpr bool kMayLackHide =
+      has(kVariant, kRulesVariant) || (kPass == Pass::kBackwardFromX && !kBias);
+  static constexpr bool kAnyScale = kGeneral;
+  static constexpr bool kMayShiftInputs = kGeneral;
 
-  static_assert(kGeneral || std::is_same_v<X, Y>);
   static_assert(kRegisters * kMaxBlockThreads <= 64 * 1024);
 };
 
