@@ -17,12 +17,12 @@ CALLS = {
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", CALLS)
-def test_results_and_their_types(route, name, dtype, autocast):
-    logits, target = tokens(6, 40, device=route, dtype=dtype)
+def test_results_and_their_types(device, name, dtype, autocast):
+    logits, target = tokens(6, 40, device=device, dtype=dtype)
 
     def outcome():
         own = logits.requires_grad_().clone()
-        with torch.autocast(route, torch.bfloat16, enabled=autocast):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
             result = CALLS[name](own, target)
         own.zero_()  # PyTorch's backward pass does not read them
         return result, *torch.autograd.grad(result, logits, torch.ones_like(result))
@@ -36,11 +36,21 @@ def test_results_and_their_types(route, name, dtype, autocast):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_it_takes_force(device, name):
+def test_a_small_call_takes_force(device, name):
     with warpmax.enable() as switch:
         CALLS[name](*tokens(6, 40, device=device))
     assert not switch.served
     assert [function for function, _ in switch.left] == [name]
+
+
+@pytest.mark.cuda
+def test_large_calls_are_taken_on_hopper():
+    logits, target = tokens(2048, 2**17, device="cuda", dtype=torch.bfloat16)
+    with warpmax.enable() as switch:
+        cross_entropy(logits, target)
+        logits.log_softmax(-1)
+    is_hopper = torch.cuda.get_device_capability()[0] == 9
+    assert switch.served == (dict.fromkeys(CALLS, 1) if is_hopper else {})
 
 
 def test_a_loss_that_is_switched_off_is_wholly_pytorchs(device):

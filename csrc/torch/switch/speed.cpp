@@ -20,6 +20,11 @@ constexpr int64_t kShortestRow = 64;
 constexpr int64_t kLongestRow = 131072;
 constexpr int64_t kFewestRows = 2048;
 constexpr int64_t kFewestScores = 1 << 24;
+constexpr int64_t kFewestLogarithms = 1 << 26;  // PyTorch is quicker at those than at softmax
+constexpr int64_t kShortestFp32Logarithms = 32768;
+// The loss, which is called through Python.
+constexpr int64_t kFewestClasses = 1000;
+constexpr int64_t kFewestLogits = 1 << 28;
 
 // Of a GPU that runs Hopper's kernels. Any other device has 0.
 int hopper_multiprocessors([[maybe_unused]] at::Device device) {
@@ -62,16 +67,26 @@ Verdict by_speed(const SdpaCall& call) {
 
 Verdict by_speed(const SoftmaxAlong& call) {
   const Tensor& x = call.x;
-  if (!x.is_cuda() || call.logarithm) return Verdict::kDevice;
+  if (!x.is_cuda()) return Verdict::kDevice;
   if (call.result_type != x.scalar_type() || call.result_type == at::kDouble) return Verdict::kType;
-  if (x.numel() < kFewestScores) return Verdict::kTooFewTiles;
-  if (x.size(-1) < kShortestRow || x.size(-1) > kLongestRow || !x.is_contiguous())
+  if (x.numel() < (call.logarithm ? kFewestLogarithms : kFewestScores))
+    return Verdict::kTooFewTiles;
+  const bool is_fp32_logarithm = call.logarithm && call.result_type == at::kFloat;
+  if (x.size(-1) < (is_fp32_logarithm ? kShortestFp32Logarithms : kShortestRow) ||
+      x.size(-1) > kLongestRow || !x.is_contiguous())
     return Verdict::kShape;
   if (x.numel() / x.size(-1) < kFewestRows) return Verdict::kTooFewTiles;
   return hopper_multiprocessors(x.device()) == 0 ? Verdict::kDevice : Verdict::kTaken;
 }
 
-// A GPU has no kernels of ours for it, as it has none for log_softmax.
-Verdict by_speed(const CrossEntropyCall& /*call*/) { return Verdict::kDevice; }
+Verdict by_speed(const CrossEntropyCall& call) {
+  const Tensor& logits = call.logits;
+  if (!logits.is_cuda()) return Verdict::kDevice;
+  if (logits.scalar_type() == at::kDouble) return Verdict::kType;
+  if (call.weight.defined() || call.label_smoothing != 0) return Verdict::kOptions;
+  if (logits.numel() < kFewestLogits) return Verdict::kTooFewTiles;
+  if (logits.size(-1) < kFewestClasses || !logits.is_contiguous()) return Verdict::kShape;
+  return hopper_multiprocessors(logits.device()) == 0 ? Verdict::kDevice : Verdict::kTaken;
+}
 
 }  // namespace warpmax::ops

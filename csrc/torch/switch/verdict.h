@@ -18,6 +18,7 @@ enum class Verdict : uint8_t {
   kDevice,
   kType,
   kShape,
+  kOptions,
   kTooFewTiles,
 };
 
@@ -33,6 +34,7 @@ inline constexpr const char* kVerdictTexts[] = {
     "not known to be faster on this device",
     "not known to be faster in this type",
     "not known to be faster at this shape",
+    "not known to be faster with these options",
     "too little work to fill the GPU",
 };
 static_assert(std::size(kVerdictTexts) == static_cast<size_t>(Verdict::kTooFewTiles) + 1);
