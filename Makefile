@@ -53,6 +53,7 @@ test-install: pytorch needs-test
 benchmark: build needs-benchmark
 	$(call step,Benchmarking softmax)
 	$(python) -m benchmarks.softmax $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.softmax.off_grid $(BENCHMARK_ARGS)
 	$(call step,Benchmarking the loss)
 	$(python) -m benchmarks.loss $(BENCHMARK_ARGS)
 	$(call step,Benchmarking attention)

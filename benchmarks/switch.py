@@ -3,10 +3,11 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, product
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import warpmax
 from benchmarks import timing
@@ -38,11 +39,11 @@ ATTENTION = [
     (64, 8, 8, 256, 256, 160, ""),
     (1, 8, 1, 2048, 2048, 128, "causal"),
 ]
-SOFTMAX = [
-    (rows, keys, dtype)
-    for rows, keys in [(2**18, 64), (2**17, 197), (2**14, 1024), (2048, 131072), (2**21, 8)]
-    for dtype in (torch.bfloat16, torch.float32)
-]
+TYPES = (torch.bfloat16, torch.float32)
+# Rows and their length.
+SOFTMAX = [(2**18, 64), (2**17, 197), (2**14, 1024), (2048, 131072), (2**21, 8)]
+LOG_SOFTMAX = [(2**20, 64), (2**16, 1024), (2048, 32768), (2**14, 1024)]
+LOSSES = [(2**18 + 2**13, 1000), (5376, 50257), (1344, 50257)]
 
 Cell = tuple[str, Callable[[], Tensor], list[Tensor]]
 
@@ -51,7 +52,7 @@ def _leaf(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True)
 
 
-def cells() -> Iterator[Cell]:
+def attention_cells() -> Iterator[Cell]:
     for batch, heads, key_heads, queries, keys, size, option in ATTENTION:
         sides = (queries, heads), (keys, key_heads), (keys, key_heads)
         leaves = [_leaf(batch, *side, size) for side in sides]
@@ -66,9 +67,21 @@ def cells() -> Iterator[Cell]:
         call = partial(scaled_dot_product_attention, q, k, v, *rest, enable_gqa=heads > key_heads)
         label = f"B {batch}, H {heads}/{key_heads}, S {queries}/{keys}, D {size}"
         yield f"{option or 'full'}, {label}", call, leaves
-    for rows, keys, dtype in SOFTMAX:
-        x, name = _leaf(rows, keys, dtype=dtype), str(dtype).removeprefix("torch.")
-        yield f"softmax, {rows:,} rows of {keys:,}, {name}", partial(x.softmax, -1), [x]
+
+
+def softmax_cells() -> Iterator[Cell]:
+    functions: list[tuple[str, Callable[..., Tensor], list[tuple[int, int]]]] = [
+        ("softmax", partial(torch.softmax, dim=-1), SOFTMAX),
+        ("log_softmax", partial(torch.log_softmax, dim=-1), LOG_SOFTMAX),
+        ("loss", cross_entropy, LOSSES),
+        ("smoothed loss", partial(cross_entropy, label_smoothing=0.1), LOSSES[1:2]),
+    ]
+    for name, function, shapes in functions:
+        for (rows, keys), dtype in product(shapes, TYPES):
+            x = _leaf(rows, keys, dtype=dtype)
+            targets = [torch.randint(keys, (rows,), device="cuda")] if "loss" in name else []
+            label = f"{name}, {rows:,} rows of {keys:,}, {str(dtype).removeprefix('torch.')}"
+            yield label, partial(function, x, *targets), [x]
 
 
 def off_and_on(work: timing.Work, calls: int, force: bool) -> list[float]:
@@ -133,7 +146,7 @@ def main() -> None:
     if arguments.device != "cuda":
         parser.error("this benchmark needs a GPU")
     results: Record = {"machine": timing.machine("cuda"), "left": left_calls()}
-    results["cells"] = [measure(*cell) for cell in cells()]
+    results["cells"] = [measure(*cell) for cell in chain(attention_cells(), softmax_cells())]
     save(arguments, "switch_cuda", results, report(results))
     print(report(results))
 

@@ -7,6 +7,7 @@ import timeit
 from collections.abc import Callable, Sequence
 
 import torch
+from torch._functorch import config as functorch_config
 
 Work = Callable[[], object]
 
@@ -62,6 +63,13 @@ def seconds_on(tensor: torch.Tensor) -> Callable[[Work], float]:
     if tensor.is_cuda:
         return device_seconds
     return lambda work: min(timeit.repeat(work, number=1, repeat=25))
+
+
+def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """For one shape, and with a backward pass that can be run, and so timed, more than once."""
+    torch.compiler.reset()
+    functorch_config.donated_buffer = False
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def copy_rate() -> float:

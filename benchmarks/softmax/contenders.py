@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config as functorch_config
 
 import warpmax
+from benchmarks import timing
 from benchmarks.softmax.cells import SCALE, Cell, Inputs
 
 Function = Callable[[Tensor], Tensor]
@@ -47,15 +47,11 @@ def eager(inputs: Inputs) -> Function:
 
 
 def compiled(inputs: Inputs) -> Function:
-    torch.compiler.reset()
-    # Or the backward pass could be run, and so timed, only once.
-    functorch_config.donated_buffer = False
-
     def function(x: Tensor) -> Tensor:
         hide = _future(x) if inputs.causal else inputs.hide
         return _composed(x, hide, inputs.bias, inputs.dropout_p)
 
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    return timing.compiled(function)
 
 
 def warm_compile_cache(cell: Cell) -> None:

@@ -14,6 +14,7 @@ NAMES = [
     "loss_cpu",
     "loss_cuda",
     "megatron_cuda",
+    "softmax_off_grid",
     "split_sequence_cuda",
     "switch_cuda",
     "training_cuda",
