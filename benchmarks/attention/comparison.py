@@ -87,9 +87,13 @@ def model_tables(results: Record) -> str:
     leads = sorted((lead, r["name"], r["direction"]) for r in records if (lead := _lead(r)))
     lost = "; ".join(f"{name}, {way} ({lead:.3f})" for lead, name, way in leads if lead < 1)
     means = [
-        ["warpmax over PyTorch's best", *_means(records, _lead)],
-        [f"{SM80} over {FLASH_2}", *_means(records, _sm80_lead)],
+        [
+            f"warpmax over PyTorch's best, {kind}",
+            *_means([r for r in records if r["kind"] == kind], _lead),
+        ]
+        for kind in dict.fromkeys(record["kind"] for record in records)
     ]
+    means.append([f"{SM80} over {FLASH_2}", *_means(records, _sm80_lead)])
     return _join(
         records,
         f"Measured on {results['machine']}{copied}. Times are in microseconds.\n",

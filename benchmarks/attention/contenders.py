@@ -123,6 +123,12 @@ def pytorch(backend: SDPBackend | None, inputs: Inputs) -> Call | None:
     return call
 
 
+def pytorch_math(inputs: Inputs) -> Call | None:
+    """Only where a fused back end may be missing or slower. The others' scores would not fit."""
+    may_be_best = inputs.q.dtype == torch.float32 or inputs.q.shape[3] > 256
+    return pytorch(SDPBackend.MATH, inputs) if may_be_best else None
+
+
 def pytorch_varlen(inputs: Inputs) -> Call | None:
     if inputs.offsets is None:
         return None
@@ -216,6 +222,7 @@ GPU_CONTENDERS: dict[str, Contender] = {
 MODEL_CONTENDERS: dict[str, Contender] = {
     **{name: GPU_CONTENDERS[name] for name in ("warpmax", SM80, "cuDNN", FLASH_2)},
     "memory-efficient": partial(pytorch, SDPBackend.EFFICIENT_ATTENTION),
+    "math": pytorch_math,
     FLEX: flex,
 }
 # On any device, PyTorch picks the back end here.

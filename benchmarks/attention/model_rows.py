@@ -1,5 +1,7 @@
 """The shapes and options of attention in real models."""
 
+from torch import float32
+
 from benchmarks.attention.cells import Cell
 
 # Mode, batch, queries, keys, heads, key heads, size and value size.
@@ -36,7 +38,22 @@ ROWS = {
     "Decode, short": Cell("decode", 1, 1, 512, 32, 8, 128),
     "Decode, ungrouped": Cell("decode", 32, 1, 1024, 32, 32, 64),
     "Decode, padded": Cell("decode, key padding", 16, 1, 4096, 32, 8, 128),
+    "fp32 BERT": Cell("key padding", 32, 512, 512, 12, 12, 64, dtype=float32),
+    "fp32 ViT": Cell("full", 64, 197, 197, 12, 12, 64, dtype=float32),
+    "fp32 GPT": Cell("causal", 2, 2048, 2048, 16, 16, 128, dtype=float32),
+    "fp32 narrow": Cell("full", 64, 256, 256, 8, 8, 16, dtype=float32),
+    "fp32 Swin": Cell("bias", 4096, 49, 49, 3, 3, 32, dtype=float32),
+    "fp32 decode": Cell("decode", 4, 1, 1024, 12, 12, 64, dtype=float32),
+    "VAE": Cell("full", 4, 4096, 4096, 1, 1, 512),
+    "Gemma 4": Cell("causal", 1, 4096, 4096, 8, 2, 512),
 }
+
+
+def kind(cell: Cell) -> str:
+    """Each has kernels of its own, and so a mean of its own."""
+    if cell.dtype == float32:
+        return "fp32"
+    return "heads over 256" if cell.size > 256 else "half types"
 
 
 def directions(cell: Cell) -> tuple[str, ...]:

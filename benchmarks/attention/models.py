@@ -7,7 +7,7 @@ from benchmarks import timing
 from benchmarks.attention import comparison, measuring, warming
 from benchmarks.attention.cells import Cell
 from benchmarks.attention.contenders import CPU_CONTENDERS, FLEX, MODEL_CONTENDERS, needs_flex
-from benchmarks.attention.model_rows import ROWS, directions
+from benchmarks.attention.model_rows import ROWS, directions, kind
 from benchmarks.results import Record, argument_parser, save
 
 # Enough after these short bursts for a GPU at its power limit to raise its clock again.
@@ -64,7 +64,7 @@ def main() -> int:
     timer = measuring.quick_timer(device, REST_SECONDS)
     for name, cell in rows.items():
         for record in measuring.measure(cell, contenders, device, timer, directions(cell)):
-            records.append(record | {"name": name})
+            records.append(record | {"name": name, "kind": kind(cell)})
             measuring.show(records[-1])
         if records[-1]["fatal"]:
             print("A kernel faulted, so the other rows cannot run.", flush=True)

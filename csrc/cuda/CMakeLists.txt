@@ -45,6 +45,7 @@ if(hopper)
   list(APPEND targets warpmax_sm90)
 endif()
 
+add_instance(warpmax_cuda attention/fp32.cu.in attention_fp32 ON)
 foreach(T IN ITEMS __half __nv_bfloat16)
   add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
   add_instance(warpmax_cuda attention/short.cu.in attention_short_${T} ON)

@@ -142,7 +142,7 @@ typedef struct warpmax_attention_params {
   int64_t key_heads;
   int64_t queries; /* in a ragged batch, both are the most in one sequence */
   int64_t keys;
-  int64_t head_size; /* both: 1 to 256, and for half types a multiple of 8 */
+  int64_t head_size; /* both: 1 to 512, and for half types a multiple of 8 */
   int64_t value_size;
   const warpmax_score_options* options; /* null: a scale of 1 / sqrt(head_size) and nothing else */
 

@@ -34,9 +34,9 @@ def attention(
     The score options are those of `softmax`, over scores of shape `[B, H, Sq, Sk]`.
 
     Args:
-        q: `[B, Sq, H, D]`, with `D` from 1 to 256.
+        q: `[B, Sq, H, D]`, with `D` from 1 to 512.
         k: `[B, Sk, Hk, D]`. Query head `h` reads key head `h // (H // Hk)`.
-        v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 256.
+        v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 512.
         scale: `D ** -0.5` if None.
         deterministic: Makes the backward pass bitwise repeatable, as the forward pass always is.
         return_lse: Also return each row's log-sum-exp `[B, H, Sq]`, from before dropout.

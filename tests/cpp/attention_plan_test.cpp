@@ -343,6 +343,42 @@ TEST(AttentionPlan, OnlyALargeCallLooksForTilesThatItsBiasHides) {
   EXPECT_FALSE(looks(4, {&data, {{1024, 0, 0, 1}}}));
 }
 
+TEST(AttentionPlan, Fp32TakesTheTunedKernelsIfItsRowsAreVectors) {
+  alignas(16) char data[32] = {};
+  Params params = dense(2, 8, 8, 1, 9000);
+  params.type = DType::kFloat32;
+  params.k = {data, {{0, 0, 512, 4}}};
+  EXPECT_EQ(make_plan(params, kHopper).kernel, Kernel::kFp32);
+  EXPECT_GT(make_plan(params, kHopper).order.splits, 1);
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).kernel, Kernel::kFp32);
+  EXPECT_EQ(make_backward_plan(params, {.v = {data + 4, params.k.strides}}, kHopper).kernel,
+            Kernel::kGeneric);
+  for (const int size : {12, 264}) {
+    params.value_size = size;
+    EXPECT_EQ(make_plan(params, kHopper).kernel, Kernel::kGeneric);
+  }
+}
+
+TEST(AttentionPlan, Fp32SumsDqInFp64OnlyOverManyKeys) {
+  Params params = dense(1, 8, 8, 100, 4096);
+  params.type = DType::kFloat32;
+  EXPECT_FALSE(make_backward_plan(params, {}, kHopper).has_fp64_dq);
+  params.size[kKey] = 1 << 20;
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).dq_accumulator, 8 * 100 * 128 * sizeof(double));
+  params.window = {.left = 4096, .right = 0};
+  EXPECT_FALSE(make_backward_plan(params, {}, kHopper).has_fp64_dq);
+}
+
+TEST(AttentionPlan, LargeValuesTakeAPassForEachRun) {
+  Params params = dense(1, 8, 2, 1, 9000);
+  params.head_size = 512;
+  params.value_size = 320;
+  EXPECT_EQ(value_pass(params, 0).value_size, 256);
+  EXPECT_EQ(value_pass(params, 256).value_size, 64);
+  EXPECT_EQ(make_plan(params, kHopper).kernel, Kernel::kSm90);
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).kernel, Kernel::kSm80);
+}
+
 TEST(AttentionPlan, SomeHeadSizesDoNotPayForThePowerOfTwo) {
   for (const auto& [head, value] : {std::pair{16, 16}, {32, 32}, {80, 80}, {96, 96}, {192, 128}}) {
     EXPECT_EQ(kHeadShapes[shape_for(kHeadShapes, head, value)].head_size, head);

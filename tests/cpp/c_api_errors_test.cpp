@@ -29,7 +29,7 @@ TEST(CErrors, NameTheArgument) {
   EXPECT_EQ(error_after([](auto& p, auto&) { p.dtype = 0; }), "dtype got 0");
   EXPECT_EQ(error_after([](auto& p, auto&) { p.key_heads = 0; }), "key_heads got 0");
   EXPECT_EQ(error_after([](auto& p, auto&) { p.head_size = 12; }), "head_size got 12");
-  EXPECT_EQ(error_after([](auto& p, auto&) { p.value_size = 264; }), "value_size got 264");
+  EXPECT_EQ(error_after([](auto& p, auto&) { p.value_size = 520; }), "value_size got 520");
   EXPECT_EQ(error_after([](auto& p, auto&) { p.v.data = nullptr; }), "v.data is null");
   EXPECT_EQ(error_after([](auto& p, auto&) { p.k.row_stride = 12; }),
             "k has rows off a 16-byte boundary");

@@ -254,7 +254,7 @@ TEST_P(CAttention, Backward) {
 
 INSTANTIATE_TEST_SUITE_P(Kernels, CAttention,
                          ::testing::Combine(::testing::Values("default", "sm80"),
-                                            ::testing::Values(40, 80, 96, 128, 256)));
+                                            ::testing::Values(40, 80, 96, 128, 256, 512)));
 
 using CSoftmax = OnGpu;
 

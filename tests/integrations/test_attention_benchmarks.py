@@ -31,11 +31,12 @@ def run(monkeypatch, tmp_path):
 
 def test_every_model_is_checked_and_timed(run):
     status, records, text = run(models)
-    assert (status, len(ROWS), len(records)) == (0, 32, 61)
+    assert (status, len(ROWS), len(records)) == (0, 40, 76)
     assert not any(record["errors"] for record in records)
     alone = {record["name"] for record in records if "PyTorch" not in record["seconds"]}
     assert alone == {"Gemma 2 27B", "Gemma 2 9B", "gpt-oss"}
     assert "over 55" in text
+    assert "best, fp32" in text
     assert not torch.are_deterministic_algorithms_enabled()
 
 

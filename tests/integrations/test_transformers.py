@@ -27,7 +27,9 @@ warpmax.transformers.register()
 
 
 @pytest.mark.parametrize("padding", [None, "left", "right"])
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "gpt2", "modernbert"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma2", "gemma4_text", "gpt_oss", "gpt2", "modernbert"]
+)
 def test_logits_and_gradients(device, attention_calls, kind, padding):
     inputs = batch(device, padding)
     assert_like_eager(*pair(kind, device), inputs, inputs.get("attention_mask"))

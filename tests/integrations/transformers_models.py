@@ -27,6 +27,14 @@ SETTINGS = {
         "attn_logit_softcapping": 2.0,
         "query_pre_attn_scalar": 24,
     },
+    "gemma4_text": {
+        **GROUPED,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+    },
     "gpt_oss": {
         **GROUPED,
         "sliding_window": WINDOW,

@@ -14,7 +14,7 @@ import softmax_family
 import torch
 from accuracy import HALF_TYPES
 from guard_bands import differentiate
-from random_cases import TUNED_SIZES
+from random_cases import LARGEST_SIZES, TUNED_SIZES
 
 import warpmax
 from warpmax import _reference
@@ -25,6 +25,14 @@ LARGEST_CLUSTER_KEYS = 131_072  # longer rows are streamed
 BACKWARD_SIZES = (32, 64, 96, 128, 192, 256)
 SHORT_SIZES = (32, 64, 128)
 DECODE_SIZES = (32, 64, 128, 256)
+FP32_SIZES = [(24, 32), (64, 64), (80, 72), (256, 256), (264, 8)]  # the last is not tuned
+
+
+def sizes_of(dtype):
+    """Head and value sizes that reach each of the type's tiled kernels."""
+    if dtype in HALF_TYPES:
+        return [*TUNED_SIZES, LARGEST_SIZES]
+    return FP32_SIZES if dtype == torch.float32 else [(80, 72)]
 
 
 @functools.cache
@@ -146,7 +154,7 @@ def on_sm80(calls):
 
 
 def attention_calls(device, dtype):
-    for sizes in TUNED_SIZES if dtype in HALF_TYPES else [(80, 72)]:
+    for sizes in sizes_of(dtype):
         dense_calls(device, dtype, 1, 150, 520, 2, 1, sizes)
         offsets = torch.tensor([2, 140, 140, 141, 338]), torch.tensor([0, 150, 159, 300, 300])
         ragged_calls(device, dtype, sizes, *offsets)
@@ -159,6 +167,8 @@ def attention_calls(device, dtype):
         dense_calls(device, dtype, 1, 520, 136, 4, 1, (size, size), [True])
     offsets = torch.tensor([0, 2, 2, 3, 4]), torch.tensor([0, 2900, 2910, 2910, 3000])
     ragged_calls(device, dtype, (64, 64), *offsets, longest=(2, 2900))  # chunks of a ragged batch
+    grad, qkv = tokens(device, dtype, [1], 20, 9000, 1, 1, (136, 136))  # fp32 sums dQ in fp64
+    launch(warpmax.attention, grad, **qkv)
 
 
 def short_calls(device, dtype):
@@ -204,7 +214,7 @@ def odd_size_calls(device, dtype):
 def crowded_calls(device, dtype):
     """Three or more items for each persistent block of Hopper's kernels, forward and backward."""
     blocks = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 2
-    for sizes in TUNED_SIZES:
+    for sizes in sizes_of(dtype):
         grad, qkv = tokens(device, dtype, [2 * blocks // 3], 200, 520, 3, 1, sizes)
         for options in loop_options(device, dtype, 200, 520, 3):
             # Bound here, the bias gets no gradient, which the tools would take long over.
@@ -223,7 +233,7 @@ def corrupt_offset_calls(device, dtype):
     def unchecked(function, grad, **arguments):
         differentiate(function, [grad], arguments)
 
-    for size in BACKWARD_SIZES:
+    for size in (*BACKWARD_SIZES, 512):
         for wrong in ([0, 50, 2**40, -7, 320, 60, 2**31], [300, 0, 300, 0, 339, -(2**63), 999]):
             offsets = torch.tensor(wrong)
             for longest in ((150, 200), (60, 30), (2, 2900)):

@@ -22,8 +22,8 @@ from every_kernel import (
     WIDE_TYPES,
     loop_options,
     on_sm80,
+    sizes_of,
 )
-from random_cases import TUNED_SIZES
 
 import warpmax
 from warpmax import _reference
@@ -127,7 +127,11 @@ def attention_calls(device, dtype, check, all_loops=True):
         every = loop_options(device, dtype, tokens, tokens, 4)
         return every if all_loops else [every[1], every[-1]]
 
-    for sizes in TUNED_SIZES if tuned else [(80, 72)]:
+    for sizes in sizes_of(dtype):
+        if sizes[0] > 256:  # one loop, whose steps are many and slow
+            for options in (options_for(LONG)[1], options_for(LONG)[-1] | {"deterministic": True}):
+                _mixed(check, device, dtype, sizes, options, planes // 4)
+            continue
         for options in options_for(LONG):
             _mixed(check, device, dtype, sizes, options, planes)
             if sizes[0] in BACKWARD_SIZES or not tuned:
@@ -143,7 +147,7 @@ def attention_calls(device, dtype, check, all_loops=True):
     for queries, size in [(9, 64), *((2, size) for size in DECODE_SIZES)]:  # split keys
         for batch, keys in ((max(planes // 16, 1), 2504), (2 * planes, 300)):
             _dense(check, _tokens(device, dtype, batch, queries, keys, 8, 2, (size, size)), {})
-    for size in (64, 128, 256) if tuned else [64]:  # a key tile's steps are split
+    for size in (64, 128, 256, 512) if tuned else [64]:  # a key tile's steps are split
         few_keys = _tokens(device, dtype, max(planes // 44, 1), LONG, LONG, 8, 1, (size, size))
         for options in ({}, {"causal": True, "deterministic": True}):
             _dense(check, few_keys, options)
@@ -154,6 +158,8 @@ def attention_calls(device, dtype, check, all_loops=True):
     odd_sizes = _tokens(device, dtype, max(planes, 1), 70, 75, 2, 2, (13, 50))
     _dense(check, odd_sizes, {}, lambda **given: warpmax.attention(**given, return_probs=True)[0])
     if not tuned:
+        long_rows = _tokens(device, dtype, 1, 40, 9000, 2, 2, (136, 136))  # fp32 sums dQ in fp64
+        _dense(check, long_rows, {"deterministic": True})
         _dense(check, odd_sizes, {"dropout_p": 0.1}, every_kernel.through_probs)
 
 

@@ -11,6 +11,7 @@ MOST_SCORES = 120_000
 MOST_TOKEN_NUMBERS = 300_000
 
 TUNED_SIZES = [*((size, size) for size in (16, 32, 64, 80, 96, 128, 192, 256)), (192, 128)]
+LARGEST_SIZES = (512, 512)
 
 
 def chance(rng, probability):
@@ -125,9 +126,9 @@ def _length(rng, most):
 def _attention_sizes(rng, least_batch=1):
     """Of the scores; then the key heads, the head size and the value size."""
     counts = [rng.randint(1, 3), rng.randint(1, 3), rng.choice([1, 1, 2, 3, 4, 8])]
-    sizes = rng.choice(TUNED_SIZES)
+    sizes = rng.choice([*TUNED_SIZES, LARGEST_SIZES])
     if chance(rng, 0.4):
-        sizes = [round(2 ** rng.uniform(0, 8)) for _ in range(2)]
+        sizes = [round(2 ** rng.uniform(0, 9)) for _ in range(2)]
     kind = rng.choice(["square", "square", "any", "any", "any", "short", "decode", "crowd", "tall"])
     most_queries, most_keys = {
         "short": (70, 70),
@@ -173,7 +174,7 @@ def _attention_options(rng, shape, dtype, without=()):
 
 
 def _attention_type(rng):
-    return rng.choice([*HALF_TYPES * 3, *ALL_TYPES])
+    return rng.choice([*HALF_TYPES * 3, torch.float32, *ALL_TYPES])
 
 
 def dense_case(rng):

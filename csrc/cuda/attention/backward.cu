@@ -7,9 +7,9 @@
 namespace warpmax::attention::cuda_backend {
 namespace {
 
-template <class T>
+template <class T, bool kHasVectors = sizeof(T) == 2>
 cudaError_t find_row_terms(const BackwardLaunch& launch) {
-  return launch_kernel(row_terms_kernel<T>,
+  return launch_kernel(row_terms_kernel<T, kHasVectors>,
                        Grid::starting_early(launch.plan, launch.args.order.items()),
                        launch.plan.tile.rows / kWarpRows * kLanes, 0, launch.stream, launch.args,
                        launch.plan.head_size());
@@ -18,9 +18,9 @@ cudaError_t find_row_terms(const BackwardLaunch& launch) {
 template <class T>
 cudaError_t run_tiled(const BackwardLaunch& launch) {
   const auto& [args, plan, stream] = launch;
-  WARPMAX_TRY(find_row_terms<T>(launch));
+  WARPMAX_TRY((find_row_terms<T, true>(launch)));
   WARPMAX_TRY(summarise_mask({args, plan, stream}, args.shown_before));
-  WARPMAX_TRY(launch_half<T>(launch));
+  WARPMAX_TRY(launch_tuned<T>(launch));
   if (args.partial_dk) {
     const dim3 grid(plan.key_order.items() / plan.step_splits, plan.tile.keys / kSummedKeys, 2);
     WARPMAX_TRY(launch_kernel(sum_partial_dkv_kernel<T>, grid, kSummingThreads, 0, stream, args));
@@ -30,16 +30,23 @@ cudaError_t run_tiled(const BackwardLaunch& launch) {
 }
 
 template <class T>
+cudaError_t run_main(const BackwardLaunch& launch) {
+  if constexpr (sizeof(T) == 2) {
+    return launch.plan.kernel == Kernel::kShort ? launch_half<T>(launch) : run_tiled<T>(launch);
+  } else {
+    if constexpr (sizeof(T) == 4) {
+      if (launch.plan.kernel == Kernel::kFp32) return run_tiled<T>(launch);
+    }
+    WARPMAX_TRY(find_row_terms<T>(launch));
+    return launch_generic<T>(launch);
+  }
+}
+
+template <class T>
 cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan& plan,
                 char* workspace, cudaStream_t stream) {
   const BackwardArgs args = make_backward_args(params, grad, plan, workspace);
-  const BackwardLaunch launch{args, plan, stream};
-  if constexpr (sizeof(T) == 2) {
-    WARPMAX_TRY(plan.kernel == Kernel::kShort ? launch_half<T>(launch) : run_tiled<T>(launch));
-  } else {
-    WARPMAX_TRY(find_row_terms<T>(launch));
-    WARPMAX_TRY(launch_generic<T>(launch));
-  }
+  WARPMAX_TRY(run_main<T>({args, plan, stream}));
   if (plan.dbias_splits == 0) return cudaSuccess;
 
   // That kernel has the generic tiles, and so row terms in their layout.

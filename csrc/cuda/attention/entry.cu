@@ -16,21 +16,31 @@ __global__ void clear_counter_kernel(uint32_t* counter) {
 }
 
 template <class T>
-cudaError_t attend(const Launch& launch) {
+cudaError_t run_pass(const Launch& launch) {
+  const KernelArgs& args = launch.args;
+  if (args.counter != nullptr && !args.mask_summary)
+    WARPMAX_TRY(launch_kernel(clear_counter_kernel, Grid::starting_early(launch.plan, 1), 1, 0,
+                              launch.stream, args.counter));
+  WARPMAX_TRY(summarise_mask(launch));
+  WARPMAX_TRY(launch_tuned<T>(launch));
+  if (args.split_sums == nullptr) return cudaSuccess;
+  const int threads = ceil_div(args.value_size, kLanes) * kLanes;
+  return launch_kernel(combine_kernel<T>, Grid::starting_early(launch.plan, args.out_rows()),
+                       threads, 0, launch.stream, args);
+}
+
+template <class T>
+cudaError_t attend(const Params& params, const Plan& plan, char* workspace, cudaStream_t stream) {
   if constexpr (sizeof(T) > 2) {
-    return launch_generic<T>(launch);
-  } else {
-    const KernelArgs& args = launch.args;
-    if (args.counter != nullptr && !args.mask_summary)
-      WARPMAX_TRY(launch_kernel(clear_counter_kernel, Grid::starting_early(launch.plan, 1), 1, 0,
-                                launch.stream, args.counter));
-    WARPMAX_TRY(summarise_mask(launch));
-    WARPMAX_TRY(launch_half<T>(launch));
-    if (args.split_sums == nullptr) return cudaSuccess;
-    const int threads = ceil_div(args.value_size, kLanes) * kLanes;
-    return launch_kernel(combine_kernel<T>, Grid::starting_early(launch.plan, args.out_rows()),
-                         threads, 0, launch.stream, args);
+    if (plan.kernel == Kernel::kGeneric)
+      return launch_generic<T>({make_kernel_args(params, plan, workspace), plan, stream});
   }
+  if constexpr (sizeof(T) <= 4) {
+    for (int first = 0; first < params.value_size; first += kPassValueSize)
+      WARPMAX_TRY(run_pass<T>(
+          {make_kernel_args(value_pass(params, first), plan, workspace), plan, stream}));
+  }
+  return cudaSuccess;
 }
 
 template <class T>
@@ -39,7 +49,7 @@ cudaError_t run(const Params& params, const Plan& plan, char* workspace, cudaStr
     WARPMAX_TRY(fill_unused_rows(unused_outputs(params), stream));
   if (params.size[kBatch] == 0) return cudaSuccess;
   if (plan.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  WARPMAX_TRY(attend<T>({make_kernel_args(params, plan, workspace), plan, stream}));
+  WARPMAX_TRY(attend<T>(params, plan, workspace, stream));
   if (!params.probs) return cudaSuccess;
   const Plan generic = make_generic_plan(params);
   if (generic.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;

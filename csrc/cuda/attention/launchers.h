@@ -35,6 +35,9 @@ cudaError_t launch_sm80(const Launch& launch);
 template <class T, int kShape, Variant kVariant>
 cudaError_t launch_sm80(const BackwardLaunch& launch);
 
+cudaError_t launch_fp32(const Launch& launch);
+cudaError_t launch_fp32(const BackwardLaunch& launch);
+
 template <class T, int kShape>
 cudaError_t launch_short(const Launch& launch);
 template <class T, int kShape>
@@ -92,7 +95,7 @@ cudaError_t launch_half(const AnyLaunch& launch) {
   }
   return with_shape<(kForward ? kHeadShapeCount : kBackwardShapeCount)>(plan, [&]<int kShape>() {
     const bool plain = plan.variant == Variant::kPlain;
-    if constexpr (kHasSm90) {
+    if constexpr (kHasSm90 && (kForward || kBackwardShapes[kForward ? 0 : kShape].sm90.rows != 0)) {
       if (plan.kernel == Kernel::kSm90) {
         return plain ? launch_sm90<T, kShape, Variant::kPlain>(launch)
                      : launch_sm90<T, kShape, Variant::kGeneral>(launch);
@@ -101,6 +104,16 @@ cudaError_t launch_half(const AnyLaunch& launch) {
     return plain ? launch_sm80<T, kShape, Variant::kPlain>(launch)
                  : launch_sm80<T, kShape, Variant::kGeneral>(launch);
   });
+}
+
+// The same for any type but fp64.
+template <class T, class AnyLaunch>
+cudaError_t launch_tuned(const AnyLaunch& launch) {
+  if constexpr (sizeof(T) == 2) {
+    return launch_half<T>(launch);
+  } else {
+    return launch_fp32(launch);
+  }
 }
 
 #ifdef __CUDACC__

@@ -13,7 +13,7 @@
 namespace warpmax::ops {
 namespace {
 
-constexpr int64_t kVectorFeatures = 8;  // 16 bytes of a half type
+constexpr int64_t kVectorFeatures = 8;  // 16 bytes of a half type, and a run of a fragment
 
 // The tensor's last dimensions, last first, lie along `axes`.
 View view_of(const Tensor& tensor, std::initializer_list<Axis> axes) {
@@ -45,7 +45,7 @@ Tensor copied(const Tensor& tensor, int64_t size) {
   return copy.expand(shape);
 }
 
-bool needs_vectors(const Tensor& tensor) { return tensor.is_cuda() && tensor.element_size() == 2; }
+bool needs_vectors(const Tensor& tensor) { return tensor.is_cuda() && tensor.element_size() <= 4; }
 
 int64_t whole_vectors(int64_t size) { return ceil_div(size, kVectorFeatures) * kVectorFeatures; }
 
@@ -70,8 +70,10 @@ bool pays_to_align(const Tensor& bias, const attention::Params& params) {
 Tensor addressable(const Tensor& tokens) {
   const int64_t size = kernel_features(tokens);
   const bool fits =
-      size == tokens.size(-1) && (needs_vectors(tokens) ? tokens_of(tokens).has_vector_rows(2)
-                                                        : size == 1 || tokens.stride(-1) == 1);
+      size == tokens.size(-1) &&
+      (needs_vectors(tokens)
+           ? tokens_of(tokens).has_vector_rows(static_cast<int>(tokens.element_size()))
+           : size == 1 || tokens.stride(-1) == 1);
   return fits ? tokens : copied(tokens, size);
 }
 
@@ -165,7 +167,7 @@ AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArra
   if (const Tensor bias = options_.tensor("bias");
       inputs_.q.is_cuda() && scores_of(bias).strides.along[kKey] != 0) {
     const int64_t keys = bias.size(-1);
-    if (needs_vectors(bias) && pays_to_align(bias, params_)) {
+    if (bias.element_size() == 2 && pays_to_align(bias, params_)) {
       options_.set("bias", copied(bias, whole_vectors(keys)).narrow(-1, 0, keys));
     } else if (bias.stride(-1) != 1) {
       options_.set("bias", copied(bias, keys));
@@ -224,8 +226,8 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
   const PaddedResult grad_q(gradients.q);
   const PaddedResult grad_k(gradients.k);
   const PaddedResult grad_v(gradients.v);
-  const bool aligns =
-      gradients.bias.defined() && needs_vectors(out) && pays_to_align(gradients.bias, params_);
+  const bool aligns = gradients.bias.defined() && out.is_cuda() && out.element_size() == 2 &&
+                      pays_to_align(gradients.bias, params_);
   const int64_t keys = params_.size[kKey];
   const Tensor grad_bias =
       aligns ? copied(gradients.bias, whole_vectors(keys)).narrow(-1, 0, keys) : gradients.bias;

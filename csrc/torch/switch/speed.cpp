@@ -43,7 +43,9 @@ bool suits_a_kernel(const SdpaCall& call) {
   const c10::SymInt size = call.query.sym_size(3);
   const c10::SymInt queries = call.query.sym_size(2);
   const c10::SymInt keys = call.key.sym_size(2);
-  if (!known_equal(size % 8, 0) || !known_equal(size, call.value.sym_size(3))) return false;
+  if (!known_at_least(attention::kPassValueSize, size) || !known_equal(size % 8, 0) ||
+      !known_equal(size, call.value.sym_size(3)))
+    return false;
   const bool is_short = known_at_least(attention::kShortTokens, queries) &&
                         known_at_least(attention::kShortTokens, keys) && known_at_least(128, size);
   return is_short ||

@@ -1,4 +1,4 @@
-// A tile of half-precision tokens in shared memory, and a warp's products with it.
+// A tile of tokens in shared memory, in a half type or fp32.
 #pragma once
 
 #include "warpmax/mma/warp.cuh"
@@ -11,36 +11,47 @@ namespace warpmax::mma {
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * kLanes;
 
-// Panels of 64 columns, in which a row's 16-byte chunks are permuted by its number. So the eight
+// Panels of 128 bytes, in which a row's 16-byte chunks are permuted by its number. So the eight
 // rows that ldmatrix reads at once lie in different banks, and copies stay aligned to cache lines.
-// A narrow tile is one panel of 32 columns.
+// A narrow tile is one panel of 64 bytes.
 template <class T, int kRows, int kColumns>
 class SharedTile {
-  static constexpr int kRowBytes = kColumns <= 32 ? 64 : 128;
-  static constexpr int kPanels = ceil_div(kColumns, 64);
+  static constexpr int kBytes = sizeof(T);
+  static constexpr int kChunkColumns = 16 / kBytes;
+  static constexpr int kRowBytes = kColumns * kBytes <= 64 ? 64 : 128;
+  static constexpr int kPanels = ceil_div(kColumns * kBytes, 128);
   static constexpr int kPanelBytes = kRows * kRowBytes;
 
  public:
+  static constexpr int kPanelColumns = 128 / kBytes;
   static constexpr int kRowThreads = kRowBytes / 16;  // which copy a row together
   static constexpr int kRowsAtOnce = kThreads / kRowThreads;
 
   WARPMAX_DEVICE T& at(uint32_t row, uint32_t column) {
-    return *reinterpret_cast<T*>(bytes_ + column / 64 * kPanelBytes + chunk(row, column / 8 % 8) +
-                                 column % 8 * sizeof(T));
+    return *reinterpret_cast<T*>(bytes_ + column / kPanelColumns * kPanelBytes +
+                                 chunk(row, column / kChunkColumns % 8) +
+                                 column % kChunkColumns * sizeof(T));
   }
 
   // Where a lane's element of a fragment goes. `first_column` is a multiple of the fragment's
   // width.
   WARPMAX_DEVICE T* pair(uint32_t lane, uint32_t first_row, uint32_t first_column, int element) {
-    const uint32_t first = first_column / 64 * kPanelBytes + first_row * kRowBytes +
-                           chunk(lane / 4, first_column / 8 % 8) + lane % 4 * 4;
-    return reinterpret_cast<T*>(bytes_ + (first ^ element % 32 / 4 * 16) +
-                                element / 32 * kPanelBytes + row_of(element) * 8 * kRowBytes);
+    const uint32_t own = lane % 4 * 2 * kBytes;
+    const uint32_t first = first_column / kPanelColumns * kPanelBytes + first_row * kRowBytes +
+                           chunk(lane / 4, first_column / kChunkColumns % 8 + own / 16) + own % 16;
+    const int further = element / 4 * 8 * kBytes;
+    return reinterpret_cast<T*>(bytes_ + (first ^ further % 128) + further / 128 * kPanelBytes +
+                                row_of(element) * 8 * kRowBytes);
+  }
+
+  WARPMAX_DEVICE const T* pair(uint32_t lane, uint32_t first_row, uint32_t first_column,
+                               int element) const {
+    return const_cast<SharedTile*>(this)->pair(lane, first_row, first_column, element);
   }
 
   // Starts this thread's share of copying one row; what lies past `columns` becomes zeros.
   WARPMAX_DEVICE void load_row(uint32_t thread, int row, const char* source, int columns) {
-    const int first = thread % kRowThreads * 8;
+    const int first = thread % kRowThreads * kChunkColumns;
     copy<false>(ptx::shared_address(bytes_) + chunk(row, thread % kRowThreads),
                 source + first * sizeof(T), columns - first);
   }
@@ -50,7 +61,7 @@ class SharedTile {
     const uint32_t thread = fresh_thread_index();
     const int first = thread / kRowThreads;
     source += first * stride;
-    if (kColumns % (kRowBytes / 2) == 0 && rows >= kRows && columns == kColumns) {
+    if (kColumns * kBytes % kRowBytes == 0 && rows >= kRows && columns == kColumns) {
       const uint32_t target = ptx::shared_address(bytes_) + chunk(first, thread % kRowThreads);
       source += thread % kRowThreads * 16;
       WARPMAX_UNROLL
@@ -77,7 +88,7 @@ class SharedTile {
       load_row(lane, first_row + first + row, source, first + row < rows ? columns : 0);
   }
 
-  // 16 x 16 elements, as four matrices that run down and then across, or across and then down.
+  // 16 rows of 32 bytes, as four matrices that run down and then across, or across and then down.
   template <bool kTransposed = false>
   WARPMAX_DEVICE void read_down(uint32_t lane, int row, int column, uint32_t (&matrices)[4]) const {
     read<kTransposed>(chunk(lane % 16, lane / 16), row, column, matrices);
@@ -87,6 +98,15 @@ class SharedTile {
   WARPMAX_DEVICE void read_across(uint32_t lane, int row, int column,
                                   uint32_t (&matrices)[4]) const {
     read<kTransposed>(chunk(lane / 16 * 8 + lane % 8, lane / 8 % 2), row, column, matrices);
+  }
+
+  // ldmatrix cannot transpose fp32. This is the lane's first or second of 8 x 8 elements, as a
+  // fragment of their transpose has them.
+  WARPMAX_DEVICE T read_transposed(uint32_t lane, int row, int column, int second) const {
+    const uint32_t own =
+        chunk(lane % 4 * 2 + second, lane / 4 / kChunkColumns) + lane / 4 % kChunkColumns * kBytes;
+    return *reinterpret_cast<const T*>(bytes_ + column / kPanelColumns * kPanelBytes +
+                                       row * kRowBytes + (own ^ column % kPanelColumns * kBytes));
   }
 
   // 16 whole rows, from a fragment's pairs. From sm_90 on.
@@ -109,7 +129,7 @@ class SharedTile {
     WARPMAX_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       ptx::copy_or_zero(target + panel * kPanelBytes, source + panel * kRowBytes,
-                        kWhole || panel * 64 < columns);
+                        kWhole || panel * kPanelColumns < columns);
     }
   }
 
@@ -117,93 +137,12 @@ class SharedTile {
   WARPMAX_DEVICE void read(uint32_t lane_chunk, int row, int column,
                            uint32_t (&matrices)[4]) const {
     const uint32_t corner =
-        ptx::shared_address(bytes_) + column / 64 * kPanelBytes + row * kRowBytes;
-    ptx::load_matrices<kTransposed>(corner + (lane_chunk ^ column % 64 * 2), matrices);
+        ptx::shared_address(bytes_) + column / kPanelColumns * kPanelBytes + row * kRowBytes;
+    ptx::load_matrices<kTransposed>(corner + (lane_chunk ^ column % kPanelColumns * kBytes),
+                                    matrices);
   }
 
   alignas(128) char bytes_[kPanels * kPanelBytes];
 };
-
-// scores += q * transposed k, for kParts runs of 16 rows from `first_row` on, and the keys from
-// `first_key` on.
-template <class T, int kRows, int kTileKeys, int kKeys, int kHeadSize, int kParts>
-WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int first_row,
-                                  const SharedTile<T, kTileKeys, kHeadSize>& k,
-                                  Fragment<float, kKeys> (&scores)[kParts], int first_key = 0,
-                                  int lane = fresh_lane_index()) {
-  WARPMAX_UNROLL
-  for (int d = 0; d < kHeadSize; d += 16) {
-    uint32_t queries[kParts][4];
-    WARPMAX_UNROLL
-    for (int p = 0; p < kParts; ++p) q.read_down(lane, first_row + p * kWarpRows, d, queries[p]);
-    WARPMAX_UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      uint32_t keys[4];
-      k.read_across(lane, first_key + key, d, keys);
-      WARPMAX_UNROLL
-      for (int p = 0; p < kParts; ++p) {
-        ptx::mma<T>(scores[p].value + key / 2, queries[p], keys);
-        ptx::mma<T>(scores[p].value + key / 2 + 4, queries[p], keys + 2);
-      }
-    }
-  }
-}
-
-// out += weights * the rows of v from `first_key` on.
-template <class T, int kPairs, int kKeys, int kValueSize, int kParts>
-WARPMAX_DEVICE void multiply_values(const uint32_t (&weights)[kParts][kPairs],
-                                    const SharedTile<T, kKeys, kValueSize>& v,
-                                    Fragment<float, kValueSize> (&out)[kParts], int first_key = 0,
-                                    int lane = fresh_lane_index()) {
-  WARPMAX_UNROLL
-  for (int key = 0; key < 4 * kPairs; key += 16) {
-    WARPMAX_UNROLL
-    for (int d = 0; d < kValueSize; d += 16) {
-      uint32_t values[4];
-      v.template read_down<true>(lane, first_key + key, d, values);
-      WARPMAX_UNROLL
-      for (int p = 0; p < kParts; ++p) {
-        ptx::mma<T>(out[p].value + d / 2, weights[p] + key / 4, values);
-        ptx::mma<T>(out[p].value + d / 2 + 4, weights[p] + key / 4, values + 2);
-      }
-    }
-  }
-}
-
-// sums += kParts runs of 16 rows of the scores, or of their transpose, * some of the tokens'
-// columns.
-template <bool kTransposed, class T, int kTokens, int kSize, int kColumns, int kParts>
-WARPMAX_DEVICE void multiply_scores(const SharedTile<T, kTokens, kTokens>& scores, int first_row,
-                                    const SharedTile<T, kTokens, kSize>& tokens,
-                                    uint32_t first_column,
-                                    Fragment<float, kColumns> (&sums)[kParts]) {
-  static_assert(kColumns <= 64);
-  const int lane = fresh_lane_index();
-  WARPMAX_UNROLL
-  for (int token = 0; token < kTokens; token += 16) {
-    uint32_t weights[kParts][4];
-    WARPMAX_UNROLL
-    for (int p = 0; p < kParts; ++p) {
-      if constexpr (kTransposed) {
-        scores.template read_across<true>(lane, token, first_row + p * kWarpRows, weights[p]);
-      } else {
-        scores.read_down(lane, first_row + p * kWarpRows, token, weights[p]);
-      }
-    }
-    WARPMAX_UNROLL
-    for (int d = 0; d < kColumns; d += 16) {
-      uint32_t values[4];
-      // Panels lie one under another. Only a width that does not divide theirs crosses them.
-      const uint32_t panel = (first_column + (64 % kColumns == 0 ? 0 : d)) / 64;
-      const uint32_t column = kColumns == 64 ? d : (first_column + d) % 64;
-      tokens.template read_down<true>(lane, panel * kTokens + token, column, values);
-      WARPMAX_UNROLL
-      for (int p = 0; p < kParts; ++p) {
-        ptx::mma<T>(sums[p].value + d / 2, weights[p], values);
-        ptx::mma<T>(sums[p].value + d / 2 + 4, weights[p], values + 2);
-      }
-    }
-  }
-}
 
 }  // namespace warpmax::mma

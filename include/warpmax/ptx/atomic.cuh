@@ -39,6 +39,14 @@ WARPMAX_DEVICE void add_to(float* target, float a, float b, float c, float d) {
   }
 }
 
+WARPMAX_DEVICE void add_to(double* target, double a, double b) {
+  asm volatile(
+      "red.relaxed.gpu.global.add.f64 [%0], %1; red.relaxed.gpu.global.add.f64 [%0 + 8], %2;" ::"l"(
+          target),
+      "d"(a), "d"(b)
+      : "memory");
+}
+
 // Counts up, and returns what was there. Around atomicAdd() the compiler shares one addition among
 // the lanes, and so waits for it at once.
 WARPMAX_DEVICE uint32_t take_number(uint32_t* counter) {

@@ -85,4 +85,12 @@ WARPMAX_DEVICE T* opaque(T* global) {
   return global;
 }
 
+// What it points to then stays in the thread's local memory, and takes no registers.
+template <class T>
+WARPMAX_DEVICE T* opaque_local(T* local) {
+  asm("" : "+l"(local));
+  __builtin_assume(__isLocal(local));
+  return local;
+}
+
 }  // namespace warpmax::ptx

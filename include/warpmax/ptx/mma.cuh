@@ -46,6 +46,23 @@ WARPMAX_DEVICE void mma(float* d, const uint32_t* a, const uint32_t* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "C"(HalfName<T>::kName));
 }
 
+// The same over 8 terms of tf32, which is fp32 without its last 13 bits. With r = lane / 4 and
+// c = lane % 4, `a` holds [r, c], [r + 8, c], [r, c + 4] and [r + 8, c + 4], and `b` [c, r] and
+// [c + 4, r].
+WARPMAX_DEVICE void mma_tf32(float* d, const uint32_t* a, const uint32_t* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// Adds half a unit and truncates. Unlike cvt's, that addition never reaches infinity.
+WARPMAX_DEVICE float nearest_tf32(float x) {
+  const float power = __uint_as_float(__float_as_uint(x) & 0xFF800000);
+  return __uint_as_float(__float_as_uint(__fmaf_rz(power, 0x1p-11F, x)) & 0xFFFFE000);
+}
+
 // Starts to copy 16 bytes to shared memory, or to write zeros there without reading.
 WARPMAX_DEVICE void copy_or_zero(uint32_t target, const char* source, bool copies) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),

@@ -41,7 +41,7 @@ WARPMAX_DEVICE DqTile describe_dq_tile(const BackwardArgs& args, const Work& wor
 }
 
 // Δ = sum(O ∘ dO), and the rest of each row's terms.
-template <class T>
+template <class T, bool kHasVectors>
 __global__ void __launch_bounds__(kMaxRowThreads, 8)
     row_terms_kernel(const __grid_constant__ BackwardArgs args, const int size) {
   ptx::await_last_kernel();
@@ -52,10 +52,11 @@ __global__ void __launch_bounds__(kMaxRowThreads, 8)
     args.dq_tiles[blockIdx.x] = exists ? describe_dq_tile(args, work) : DqTile{};
   if (!exists) return;
   const TileRows rows = args.rows_of(work);
-  if (args.dq_accumulator != nullptr && !args.first_stores_dq) clear_dq(args, rows, size);
+  if (args.dq_accumulator != nullptr && !args.first_stores_dq)
+    clear_dq(args, rows, args.has_fp64_dq ? 2 * size : size);
   const int first_row = threadIdx.x / kLanes * kWarpRows;
   if (first_row >= rows.count) return;
-  const auto terms = find_row_terms<T>(args, work, first_row);
+  const auto terms = find_row_terms<T, 2, kHasVectors>(args, work, first_row);
   const int lane = lane_index();
   const int number = first_row + lane_row(lane, lane % 2);
   // TMA loads these in pairs.
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const bool sees_keys = !args.first_stores_dq || *args.dq_flags_of(slot) != 0;
   const float scale = args.dq_dk_scale.as<float>();
   const auto convert = [&]<int kColumns>(int column, std::integral_constant<int, kColumns>) {
-    const auto values = with_dq_rows(args, rows, size, first_row, column, [&](auto dq) {
+    const auto values = with_dq_rows<T>(args, rows, size, first_row, column, [&](auto dq) {
       return sees_keys ? dq.template read<kColumns>() : Fragment<float, kColumns>{};
     });
     store_fragment<T>(values, {{scale, scale}}, args.head_size - column,

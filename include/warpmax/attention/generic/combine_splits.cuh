@@ -10,7 +10,7 @@ namespace warpmax::attention {
 
 // A block to a row, and a thread to a feature. Splits are added in order, so the sum is repeatable.
 template <class T>
-__global__ void __launch_bounds__(kMaxHeadSize)
+__global__ void __launch_bounds__(kPassValueSize)
     combine_kernel(const __grid_constant__ KernelArgs args) {
   __shared__ float maxima[kMaxSplits + 1];
   __shared__ float sums[kMaxSplits + 1];
@@ -45,16 +45,19 @@ __global__ void __launch_bounds__(kMaxHeadSize)
   WeightSum<float> total;
   for (int split = 0; split < splits; ++split) total.max = fmaxf(total.max, maxima[split]);
   const float* values = args.split_values + first * args.value_size + threadIdx.x;
-  float value = 0;
+  using Sum = std::conditional_t<sizeof(T) == 2, float, double>;
+  Sum sum = 0;
+  Sum value = 0;
 #pragma unroll 8
   for (int split = 0; split < splits; ++split) {
-    const float weight = weight_of(maxima[split], total.max);
-    total.sum += weight * sums[split];
-    value +=
-        weighted(sums[split] == 0 ? 0 : weight, __ldcg(values + split * rows * args.value_size));
+    const Sum weight = weight_of(maxima[split], total.max);
+    sum += weight * sums[split];
+    const Sum factor = kSplitsHoldMeans<T> ? weight * sums[split] : sums[split] == 0 ? 0 : weight;
+    value += weighted<Sum>(factor, __ldcg(values + split * rows * args.value_size));
   }
+  total.sum = static_cast<float>(sum);
   const RowResult<float> result = finish_row(args, row.head, total);
-  args.out.row<T>(row)[threadIdx.x] = static_cast<T>(weighted(result.factor, value));
+  args.out.row<T>(row)[threadIdx.x] = static_cast<T>(weighted<Sum>(result.factor, value));
   if (threadIdx.x == 0) result.write_lse(args, row);
 }
 

@@ -1,10 +1,11 @@
 // The generic kernels' matrix products: any head size, a run of features at a time, with no overlap
-// of loads and arithmetic. fp32 and fp64 use ordinary multiplications, and so keep their precision.
+// of loads and arithmetic. Q·Kᵀ and dO·Vᵀ are the tuned kernels' products but in fp64, and all
+// others use ordinary multiplications.
 #pragma once
 
 #include "warpmax/attention/schedule/work.h"
 #include "warpmax/attention/tile/online_softmax.cuh"
-#include "warpmax/mma/shared_tile.cuh"
+#include "warpmax/mma/products.cuh"
 
 namespace warpmax::attention::generic {
 
@@ -62,9 +63,9 @@ template <class T>
 class Products {
   using Acc = Accumulator<T>;
   static constexpr int kFeatures = sizeof(T) == 2 ? 64 : 32;
-  template <int kTokens, int kColumns>
-  using Tile = std::conditional_t<sizeof(T) == 2, mma::SharedTile<T, kTokens, kColumns>,
-                                  PaddedTile<T, kTokens, kColumns>>;
+  using Tile = std::conditional_t<sizeof(T) <= 4, mma::SharedTile<T, kRows, kFeatures>,
+                                  PaddedTile<T, kRows, kFeatures>>;
+  static_assert(kRows == kKeys);
 
  public:
   // The whole block calls these. a * transposed b:
@@ -73,18 +74,11 @@ class Products {
     Fragment<Acc, kKeys> scores[1] = {};
     for (int d = 0; d < a.features; d += kFeatures) {
       ptx::sync_threads();  // the last tiles have been read
-      if constexpr (sizeof(T) == 2) {
-        inputs_.q.load(a.first + d * sizeof(T), a.stride, a.count,
-                       smaller(a.features - d, +kFeatures));
-        inputs_.k.load(b.first + d * sizeof(T), b.stride, b.count,
-                       smaller(b.features - d, +kFeatures));
-        ptx::await_copies();
-      } else {
-        fill<kRows, kFeatures>(inputs_.q, a, d);
-        fill<kKeys, kFeatures>(inputs_.k, b, d);
-      }
+      load(inputs_.q, a, d);
+      load(inputs_.k, b, d);
+      ptx::await_copies();
       ptx::sync_threads();  // these are written
-      if constexpr (sizeof(T) == 2) {
+      if constexpr (sizeof(T) <= 4) {
         mma::multiply_keys(inputs_.q, first_row, inputs_.k, scores);
       } else {
         add_key_products(first_row, scores[0]);
@@ -103,7 +97,7 @@ class Products {
   WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const Tokens& tokens,
                                    int column, Fragment<double, kGenericValueColumns>& sums) {
     ptx::sync_threads();  // the last tiles have been read
-    fill<kKeys, kGenericValueColumns>(v_, tokens, column);
+    fill<kGenericValueColumns>(v_, tokens, column);
     ptx::sync_threads();  // this is written
     Fragment<Acc, kGenericValueColumns> out{};
     WARPMAX_NO_UNROLL
@@ -124,14 +118,26 @@ class Products {
   }
 
  private:
-  template <int kTokens, int kColumns>
-  static WARPMAX_DEVICE void fill(Tile<kTokens, kColumns>& tile, const Tokens& tokens,
-                                  int first_column) {
+  static WARPMAX_DEVICE void load(Tile& tile, const Tokens& tokens, int first_column) {
+    if constexpr (sizeof(T) <= 4) {
+      const int64_t bytes =
+          reinterpret_cast<intptr_t>(tokens.first) | tokens.stride | tokens.features * sizeof(T);
+      if (sizeof(T) == 2 || bytes % 16 == 0) {
+        return tile.load(tokens.first + first_column * sizeof(T), tokens.stride, tokens.count,
+                         smaller(tokens.features - first_column, +kFeatures));
+      }
+    }
+    fill<kFeatures>(tile, tokens, first_column);
+  }
+
+  // For any alignment.
+  template <int kColumns, class AnyTile>
+  static WARPMAX_DEVICE void fill(AnyTile& tile, const Tokens& tokens, int first_column) {
     const int column = threadIdx.x % kColumns;
     const char* corner = tokens.first + (first_column + column) * sizeof(T);
     const int count = first_column + column < tokens.features ? tokens.count : 0;
 #pragma unroll 8
-    for (int token = threadIdx.x / kColumns; token < kTokens; token += kThreads / kColumns) {
+    for (int token = threadIdx.x / kColumns; token < kRows; token += kThreads / kColumns) {
       const auto* source = reinterpret_cast<const T*>(corner + token * tokens.stride);
       tile.at(token, column) = token < count ? *source : T(0.0F);
     }
@@ -162,12 +168,12 @@ class Products {
   }
 
   struct Inputs {
-    Tile<kRows, kFeatures> q;
-    Tile<kKeys, kFeatures> k;
+    Tile q;
+    Tile k;
   };
   union {
     Inputs inputs_;
-    Tile<kKeys, kGenericValueColumns> v_;
+    PaddedTile<T, kKeys, kGenericValueColumns> v_;
   };
 };
 

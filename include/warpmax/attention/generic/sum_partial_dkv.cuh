@@ -35,8 +35,14 @@ __global__ void __launch_bounds__(kSummingThreads)
       const float4 part = __ldcs(reinterpret_cast<const float4*>(first + split * stride + column));
       sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
     }
-    *reinterpret_cast<uint2*>(target + column) = {ptx::pack_scaled<T>(sum.x, sum.y, factor),
-                                                  ptx::pack_scaled<T>(sum.z, sum.w, factor)};
+    if constexpr (sizeof(T) == 2) {
+      *reinterpret_cast<uint2*>(target + column) = {ptx::pack_scaled<T>(sum.x, sum.y, factor),
+                                                    ptx::pack_scaled<T>(sum.z, sum.w, factor)};
+    } else {
+      *reinterpret_cast<float4*>(target + column) = {
+          weighted(factor, sum.x), weighted(factor, sum.y), weighted(factor, sum.z),
+          weighted(factor, sum.w)};
+    }
   }
 }
 

@@ -29,13 +29,16 @@ struct DqTile {
   int key_tiles;  // that add to it; 0 if the item is no tile
 };
 
-// `order` is that of the query tiles, and `head_shape` counts kBackwardShapes or kShortShapes.
+// `order` is that of the query tiles, and `head_shape` counts kBackwardShapes, kShortShapes or
+// kFp32Shapes.
 struct BackwardPlan : Plan {
   TileOrder::Sizes key_order;
   // The main kernel converts those tiles of dQ that are complete in time.
   bool converts_dq_early = false;
-  int64_t step_splits = 1;    // of a key tile; `key_order` counts them among its heads
-  int64_t split_steps = 1;    // a short sequence takes no more splits than have this many each
+  bool has_fp64_dq =
+      false;                // for fp32, where so many key tiles add that their roundings would show
+  int64_t step_splits = 1;  // of a key tile; `key_order` counts them among its heads
+  int64_t split_steps = 1;  // a short sequence takes no more splits than have this many each
   int64_t run_sequences = 1;  // of an item of the kernel for short sequences
   int64_t dbias_splits = 0;   // of the repeatable bias gradient; 0: the main kernel adds to it
 
@@ -49,7 +52,10 @@ struct BackwardPlan : Plan {
   int64_t shown_before = 0;  // an int for each tile of the mask summary
 
   // Of the Hopper and mma.sync kernels.
-  constexpr int head_size() const { return kBackwardShapes[head_shape].head_size; }
+  constexpr int head_size() const {
+    return kernel == Kernel::kFp32 ? kFp32Shapes[head_shape].head_size
+                                   : kBackwardShapes[head_shape].head_size;
+  }
 
   constexpr int64_t workspace_bytes() const {
     return workspace.bytes() + row_terms + dq_flags + dq_tiles + dq_accumulator + partial_dkv +
@@ -66,10 +72,11 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Backward
   // A plane's Q, dO and dQ are used by all its blocks.
   const int64_t plane_bytes =
       ceil_div(params.size[kHead] * larger<int64_t>(params.size[kQuery], 1), order.heads) *
-      (6 * params.head_size + 2 * params.value_size);
+      (4 * params.head_size + (params.head_size + params.value_size) * size_of(params.type));
   const int64_t fitting = larger<int64_t>(kBackwardSectionBytes / plane_bytes, 1);
   const bool uneven = params.window.bounded() || params.hide;
-  const BackwardShape& shape = kBackwardShapes[plan.head_shape];
+  const BackwardShape& shape =
+      kBackwardShapes[shape_for(kBackwardShapes, params.head_size, params.value_size)];
   const bool grouped = params.size[kHead] > order.heads;
   const int uneven_planes = grouped ? shape.uneven_grouped_planes : shape.uneven_planes;
   // Batches that share a bias share its gradient too, which is worth more of L2.
@@ -183,12 +190,28 @@ constexpr bool takes_short_backward(const Params& params, const Device& device) 
           params.size[kBatch] * params.key_heads >= device.multiprocessors);
 }
 
+constexpr void choose_backward_kernel(const Params& params, const Device& device,
+                                      BackwardPlan& plan) {
+  if (params.type == DType::kFloat32) {
+    constexpr int64_t kMostFp32Additions = 512;
+    plan.kernel = Kernel::kFp32;
+    plan.head_shape = shape_for(kFp32Shapes, params.head_size, params.value_size);
+    const int64_t keys = params.size[kKey];
+    const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
+    plan.has_fp64_dq =
+        smaller(keys, band) > kMostFp32Additions * kFp32Shapes[plan.head_shape].backward.keys;
+    return;
+  }
+  plan.variant = choose_variant(params);
+  plan.head_shape = shape_for(kBackwardShapes, params.head_size, params.value_size);
+  plan.kernel =
+      kBackwardShapes[plan.head_shape].sm90.rows == 0 ? Kernel::kSm80 : device.half_kernel;
+}
+
 constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Gradients& grad,
                                                 const Device& device) {
   BackwardPlan plan;
-  plan.kernel = device.half_kernel;
-  plan.variant = choose_variant(params);
-  plan.head_shape = shape_for(kBackwardShapes, params.head_size, params.value_size);
+  choose_backward_kernel(params, device, plan);
   plan_backward_tiles(params, plan, grad.deterministic);
   plan_mask_summary(params, plan);
   const bool persistent = plan.kernel == Kernel::kSm90;
@@ -208,19 +231,22 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
   if (persistent || grad.deterministic) plan.workspace.counter = aligned(sizeof(uint32_t));
   if (grad.deterministic) plan.shown_before = aligned(plan.summary.tiles() * sizeof(int));
   plan.dq_flags = aligned((plan.order.items() * kDqFlagsPerTile + 1) * sizeof(int));
-  plan.dq_accumulator = params.out_rows() * plan.head_size() * sizeof(float);
+  plan.dq_accumulator =
+      params.out_rows() * plan.head_size() * (plan.has_fp64_dq ? sizeof(double) : sizeof(float));
   return plan;
 }
 
 constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients& grad,
                                           const Device& device) {
   if (!has_scores(params)) return {};
-  BackwardPlan plan = size_of(params.type) > 2 ? make_generic_backward_plan(params)
-                      : takes_short_backward(params, device)
+  const bool half = size_of(params.type) == 2;
+  const bool tuned = half || suits_fp32_kernels(params, {grad.out, grad.q, grad.k, grad.v});
+  BackwardPlan plan = !tuned ? make_generic_backward_plan(params)
+                      : half && takes_short_backward(params, device)
                           ? make_short_backward_plan(params, grad, device)
                           : make_tiled_backward_plan(params, grad, device);
   plan.starts_early = device.runs_hopper_code();
-  if (grad.bias && (grad.deterministic || plan.kernel == Kernel::kGeneric)) {
+  if (grad.bias && (grad.deterministic || !half)) {
     plan.dbias_splits = choose_dbias_splits(params, grad, device.multiprocessors);
     plan.partial_dbias = partial_dbias_bytes(params, grad, plan.dbias_splits);
   }

@@ -34,7 +34,8 @@ struct BackwardArgs : KernelArgs {
   int* offsets_fall = nullptr;
   bool orders_dq = false;          // else key tiles add to dQ in any order
   bool first_stores_dq = false;    // else dQ's accumulator starts as zeros
-  bool converts_dq_early = false;  // see BackwardPlan
+  bool converts_dq_early = false;  // see BackwardPlan, as for the next
+  bool has_fp64_dq = false;
 
   // Hopper's loop for dropout saves an instruction per score by leaving keep_scale out of dS. It
   // then joins the scale of dQ and dK.
@@ -102,7 +103,7 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.plane_key_tiles = plan.key_order.tiles;
   args.rows_per_head = params.out_tokens();
   args.rows_per_batch = params.ragged() ? 0 : params.size[kHead] * params.out_tokens();
-  args.adds_bias_gradient = grad.bias && !grad.deterministic && plan.kernel != Kernel::kGeneric;
+  args.adds_bias_gradient = grad.bias && !grad.deterministic && size_of(params.type) == 2;
   args.has_dbias_writer =
       args.adds_bias_gradient && plan.kernel == Kernel::kSm90 && !params.active().transform;
   args.short_terms = workspace;
@@ -126,6 +127,7 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   if (args.dq_flags == nullptr) return args;
   args.orders_dq = grad.deterministic;
   args.converts_dq_early = plan.converts_dq_early;
+  args.has_fp64_dq = plan.has_fp64_dq;
   args.offsets_fall = args.dq_flags_of(plan.order.items());
   args.first_stores_dq = plan.kernel == Kernel::kSm90 && has_dq_writers(plan.head_size());
   return args;

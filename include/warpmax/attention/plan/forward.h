@@ -127,27 +127,48 @@ constexpr void plan_decode_tiles(const Params& params, Plan& plan) {
 
 constexpr void plan_tiles(const Params& params, Kernel kernel, Plan& plan) {
   plan.kernel = kernel;
-  const HeadShape& sizes = kHeadShapes[shape_for(kHeadShapes, params.head_size, params.value_size)];
-  plan.variant = choose_variant(params, plain_takes_mask(plan.kernel, sizes.value_size));
-  plan.head_shape = choose_head_shape(params, plan.kernel, plan.variant);
+  if (kernel == Kernel::kFp32) {
+    plan.head_shape = shape_for(kFp32Shapes, params.head_size, params.value_size);
+  } else {
+    const HeadShape& sizes =
+        kHeadShapes[shape_for(kHeadShapes, params.head_size, params.value_size)];
+    plan.variant = choose_variant(params, plain_takes_mask(plan.kernel, sizes.value_size));
+    plan.head_shape = choose_head_shape(params, plan.kernel, plan.variant);
+  }
   plan.tile = tile_shape(plan.kernel, plan.head_shape, plan.variant);
   plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
   plan_order(params, plan);
+}
+
+// The part of a call that one launch of a tuned kernel does. All parts follow the first one's plan.
+constexpr Params value_pass(Params params, int first_value) {
+  params.value_size = smaller(params.value_size - first_value, kPassValueSize);
+  for (View* view : {&params.v, &params.out}) {
+    if (*view) view->data += int64_t{first_value} * size_of(params.type);
+  }
+  return params;
 }
 
 // Without a workspace, keys are not split, blocks have fixed items, and every tile of a mask is
 // read.
 constexpr Plan make_plan(const Params& params, const Device& device, bool has_workspace = true) {
   if (params.out_rows() == 0 || params.size[kBatch] == 0) return {};
-  if (size_of(params.type) > 2) return make_generic_plan(params);
-  const bool decodes = has_few_rows(params);
+  const bool half = size_of(params.type) == 2;
+  if (!half && !suits_fp32_kernels(params)) return make_generic_plan(params);
+  if (params.value_size > kPassValueSize)
+    return make_plan(value_pass(params, 0), device, has_workspace);
+  const bool decodes =
+      half && has_few_rows(params) &&
+      shape_for(kDecodeShapes, params.head_size, params.value_size) < kDecodeShapeCount;
   const bool grouped = params.size[kHead] > params.key_heads;
-  if (has_short_sequences(params) && !(decodes && grouped)) return make_short_plan(params);
+  if (half && has_short_sequences(params) && !(decodes && grouped)) return make_short_plan(params);
   Plan plan;
   plan.starts_early = device.runs_hopper_code();
   const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;
   if (decodes) {
     plan_decode_tiles(params, plan);
+  } else if (!half) {
+    plan_tiles(params, Kernel::kFp32, plan);
   } else {
     // TMA takes no empty tensor.
     plan_tiles(params, has_keys ? device.half_kernel : Kernel::kSm80, plan);

@@ -63,7 +63,8 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   args.window_right = static_cast<int>(smaller<int64_t>(params.window.right, INT32_MAX));
 
   constexpr double kHeadroomLog2 = 6;  // at most doubled by rounding, and 2^12 fits fp16
-  args.scales_first = !has_foldable_scale(params) || plan.kernel == Kernel::kGeneric;
+  args.scales_first = !has_foldable_scale(params) || plan.kernel == Kernel::kGeneric ||
+                      plan.kernel == Kernel::kFp32;
   const double unit = args.scales_first || changes_scores(params) ? 1 : params.scale.as<double>();
   args.score_unit = Real(unit);
   args.score_unit_log2 = Real(unit * M_LOG2E);

@@ -22,6 +22,7 @@ constexpr bool may_hide_tiles_by_bias(const Params& params, int packed_heads) {
   constexpr int64_t kFewestKeys = 512;
   constexpr int64_t kFewestQueries = 256;  // as the second launch may read all the keys
   const int64_t* bias = params.bias.strides.along;
+  if (size_of(params.type) > 2) return false;  // the proof reads half types
   if (!params.bias || bias[kKey] == 0 || (packed_heads > 1 && bias[kHead] != 0)) return false;
   // A finer summary would read `hide` many times over.
   for (const Axis axis : {kBatch, kHead, kQuery}) {

@@ -9,7 +9,7 @@
 
 namespace warpmax::attention {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 // Kernels index tokens and their distances in 32 bits.
 inline constexpr int64_t kMaxLength = int64_t{1} << 29;
 inline constexpr int64_t kMaxTokens = int64_t{1} << 30;

@@ -112,12 +112,23 @@ constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
 // As many as keep the GPU busy.
 constexpr int64_t resident_blocks(const Device& device, const Plan& plan) {
-  return int64_t{device.multiprocessors} * (plan.kernel == Kernel::kSm80 ? 2 : 1);
+  return int64_t{device.multiprocessors} *
+         (plan.kernel == Kernel::kSm80 || plan.kernel == Kernel::kFp32 ? 2 : 1);
 }
 
 constexpr void plan_mask_summary(const Params& params, Plan& plan) {
   plan.summary = choose_summary(params, plan.packed_heads, plan.order.tiles, plan.tile.keys);
   plan.workspace.mask_summary = aligned(plan.summary.tiles());
+}
+
+// The half types' kernels require the same of their callers.
+constexpr bool suits_fp32_kernels(const Params& params, std::initializer_list<View> more = {}) {
+  bool suits = params.type == DType::kFloat32 && (params.head_size | params.value_size) % 8 == 0 &&
+               shape_for(kFp32Shapes, params.head_size, params.value_size) < kFp32ShapeCount;
+  for (const View& view : {params.q, params.k, params.v, params.out})
+    suits &= !view || view.has_vector_rows(4);
+  for (const View& view : more) suits &= !view || view.has_vector_rows(4);
+  return suits;
 }
 
 constexpr bool has_short_sequences(const Params& params) {

@@ -13,7 +13,8 @@ enum class Kernel : uint8_t {
   kSm80,     // mma.sync
   kShort,    // mma.sync on whole sequences, several to a block
   kDecode,   // mma.sync on up to 16 rows, in the forward pass
-  kGeneric,  // fp32 and fp64, and `probs` of any type
+  kFp32,     // those of kSm80 on split operands
+  kGeneric,  // fp64, fp32 that kFp32 does not take, and `probs` of any type
 };
 
 enum class Variant : uint8_t {
@@ -54,19 +55,24 @@ inline constexpr HeadShape kHeadShapes[] = {
     {192, 128, {{128, 128}, {128, 128}}, {{ 64,  64}, {64, 64}}},
     {192, 192, {{128,  64}, {128,  64}}, {{ 64,  64}, {64, 64}}},
     {256, 256, {{128,  64}, {128,  64}}, {{ 64,  64}, {64, 64}}},
+    {512, 256, {{128,  32}, {128,  32}}, {{ 64,  16}, {64, 16}}},
 };
 // clang-format on
 inline constexpr int kHeadShapeCount = std::extent_v<decltype(kHeadShapes)>;
 
 #define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) \
-  DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11)
-static_assert(kHeadShapeCount == 12);
+  DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12)
+static_assert(kHeadShapeCount == 13);
+
+// Registers hold the sums of no more values. A larger value size takes a forward pass for each run
+// of these.
+inline constexpr int kPassValueSize = 256;
 
 // The backward pass gives a block the tile's keys, and goes through the queries by its rows.
 struct BackwardShape {
   int head_size;
   int value_size;  // the mma.sync kernel pads it to the head size
-  TileShape sm90;
+  TileShape sm90;  // empty: Hopper takes the mma.sync kernel too
   TileShape sm80;
   // How many planes' tiles are mixed at least, whatever L2 holds: to even out tiles of different
   // lengths, and so that few tiles of a plane are in deterministic order at once, each a step after
@@ -85,12 +91,32 @@ inline constexpr BackwardShape kBackwardShapes[] = {
     {192, 128, {64, 128}, {32, 32}, 2, 2,  8},
     {192, 192, {64, 128}, {32, 32}, 2, 2,  8},
     {256, 256, {64, 128}, {32, 32}, 2, 2,  8},
+    {512, 512, {       }, {16, 16}, 2, 2,  8},
 };
 // clang-format on
 inline constexpr int kBackwardShapeCount = std::extent_v<decltype(kBackwardShapes)>;
 
-#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
-static_assert(kBackwardShapeCount == 7);
+#define WARPMAX_FOR_EACH_SM90_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
+#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) WARPMAX_FOR_EACH_SM90_BACKWARD_SHAPE(DO) DO(7)
+static_assert(kBackwardShapeCount == 8);
+
+// The products take so long in fp32 that the general variant serves every call.
+struct Fp32Shape {
+  int head_size;
+  int value_size;
+  TileShape forward;
+  TileShape backward;
+};
+
+// clang-format off
+inline constexpr Fp32Shape kFp32Shapes[] = {
+    { 32,  32, {64, 64}, {64, 64}},
+    { 64,  64, {64, 64}, {64, 64}},
+    {128, 128, {64, 64}, {32, 32}},
+    {256, 256, {64, 16}, {16, 16}},
+};
+// clang-format on
+inline constexpr int kFp32ShapeCount = std::extent_v<decltype(kFp32Shapes)>;
 
 // The kernels for short sequences, in both passes.
 struct ShortShape {
@@ -134,6 +160,7 @@ constexpr int shape_for(const Shape (&shapes)[kCount], int head_size, int value_
 
 constexpr TileShape tile_shape(Kernel kernel, int head_shape, Variant variant) {
   if (kernel == Kernel::kGeneric) return kGenericTile;
+  if (kernel == Kernel::kFp32) return kFp32Shapes[head_shape].forward;
   const HeadShape& shape = kHeadShapes[head_shape];
   return (kernel == Kernel::kSm90 ? shape.sm90 : shape.sm80)[static_cast<int>(variant)];
 }
@@ -157,15 +184,22 @@ constexpr int compiled_size(int size, Kernel kernel, Variant variant) {
   return size >= 32 || (kernel == Kernel::kSm90 && variant == Variant::kPlain) ? size : 32;
 }
 
+// Nor would a plain kernel for the largest heads, whose products hide the options' branches.
+constexpr Variant compiled_variant(int size, Variant variant) {
+  return size > 256 ? Variant::kGeneral : variant;
+}
+
 // Entries with equal numbers share a kernel.
 template <class T, Kernel kKernel, int kShape, Variant kVariant>
-using TraitsOf = Traits<T, compiled_size(kHeadShapes[kShape].head_size, kKernel, kVariant),
-                        compiled_size(kHeadShapes[kShape].value_size, kKernel, kVariant),
-                        tile_shape(kKernel, kShape, kVariant).rows,
-                        tile_shape(kKernel, kShape, kVariant).keys, kVariant>;
+using TraitsOf =
+    Traits<T, compiled_size(kHeadShapes[kShape].head_size, kKernel, kVariant),
+           compiled_size(kHeadShapes[kShape].value_size, kKernel, kVariant),
+           tile_shape(kKernel, kShape, kVariant).rows, tile_shape(kKernel, kShape, kVariant).keys,
+           compiled_variant(kHeadShapes[kShape].head_size, kVariant)>;
 
 constexpr TileShape backward_tile(Kernel kernel, int shape) {
   if (kernel == Kernel::kGeneric) return kGenericTile;
+  if (kernel == Kernel::kFp32) return kFp32Shapes[shape].backward;
   return kernel == Kernel::kSm90 ? kBackwardShapes[shape].sm90 : kBackwardShapes[shape].sm80;
 }
 
@@ -174,6 +208,12 @@ using BackwardTraitsOf =
     Traits<T, kBackwardShapes[kShape].head_size,
            kKernel == Kernel::kSm90 ? kBackwardShapes[kShape].value_size
                                     : kBackwardShapes[kShape].head_size,
-           backward_tile(kKernel, kShape).rows, backward_tile(kKernel, kShape).keys, kVariant>;
+           backward_tile(kKernel, kShape).rows, backward_tile(kKernel, kShape).keys,
+           compiled_variant(kBackwardShapes[kShape].head_size, kVariant)>;
+
+template <int kShape, TileShape Fp32Shape::*kTile>
+using Fp32TraitsOf =
+    Traits<float, kFp32Shapes[kShape].head_size, kFp32Shapes[kShape].value_size,
+           (kFp32Shapes[kShape].*kTile).rows, (kFp32Shapes[kShape].*kTile).keys, Variant::kGeneral>;
 
 }  // namespace warpmax::attention

@@ -4,7 +4,7 @@
 
 #include "warpmax/attention/schedule/key_tiles.cuh"
 #include "warpmax/attention/tile/results.cuh"
-#include "warpmax/mma/shared_tile.cuh"
+#include "warpmax/mma/products.cuh"
 
 namespace warpmax::attention::short_sequences {
 

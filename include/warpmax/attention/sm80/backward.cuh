@@ -4,7 +4,8 @@
 
 #include "warpmax/attention/tile/gradient_results.cuh"
 #include "warpmax/attention/tile/gradients.cuh"
-#include "warpmax/mma/shared_tile.cuh"
+#include "warpmax/attention/tile/long_sums.cuh"
+#include "warpmax/mma/products.cuh"
 
 namespace warpmax::attention::sm80 {
 
@@ -21,6 +22,9 @@ struct BackwardTiles {
   using Tokens = SharedTile<T, kTokens, Traits::kHeadSize>;
   using Scores = SharedTile<T, kTokens, kTokens>;
 
+  // The smallest tile has one warp's scores. Each warp then sums a part of their features.
+  static constexpr int kFeatureSharing = kTokens == kWarpRows ? kWarps : 1;
+
   Tokens q;
   Tokens grad_out;
   Tokens k;
@@ -30,6 +34,7 @@ struct BackwardTiles {
   KeyWork item;
   QueryStep step;
   uint32_t claimed;
+  float handover[kFeatureSharing > 1 ? (kWarps - 1) * 2 * 8 * kLanes : 1];
 
   // CUDA promises no order in which blocks start. So where they wait for each other, they take
   // their numbers from a counter, and any lower number is with a block that is running.
@@ -52,6 +57,24 @@ struct BackwardTiles {
     const int query = at.tile * kTokens;
     tile.load(view.row(item.work.token({item.work.batch, at.head, query})),
               view.strides.along[kQuery], item.work.queries.length - query, features);
+  }
+
+  // Afterwards the first warp has the whole sums. It has read them by the step's next barrier.
+  WARPMAX_DEVICE void add_up_features(int warp, Fragment<float, 16>& scores,
+                                      Fragment<float, 16>& grads) {
+    const auto for_each_sum = [&](int giver, auto visit) {
+      float* first = handover + (giver - 1) * 2 * 8 * kLanes + fresh_lane_index();
+      WARPMAX_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        visit(scores[e], first[e * kLanes]);
+        visit(grads[e], first[(8 + e) * kLanes]);
+      }
+    };
+    if (warp > 0) for_each_sum(warp, [](float own, float& shared) { shared = own; });
+    ptx::sync_threads();  // they are written
+    WARPMAX_UNROLL
+    for (int giver = 1; warp == 0 && giver < kWarps; ++giver)
+      for_each_sum(giver, [](float& own, float shared) { own += shared; });
   }
 };
 
@@ -82,12 +105,18 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   // Shared memory is the limit, and a squarer part of a product takes fewer reads. So a warp has
   // two runs of 16 rows of each gradient, and of the scores where no option needs their keys
   // together.
-  constexpr int kParts = 2;
+  constexpr int kParts = kTokens == kWarpRows ? 1 : 2;
   constexpr int kScoreParts = Traits::kGeneral || kTokens < 64 ? 1 : 2;
   constexpr int kSumSharing = kWarps * kParts * kWarpRows / kTokens;
-  constexpr int kScoreSharing = kWarps * kScoreParts * kWarpRows / kTokens;
+  constexpr int kFeatureSharing = Tiles::kFeatureSharing;
+  constexpr int kScoreSharing = kWarps / kFeatureSharing * kScoreParts * kWarpRows / kTokens;
   constexpr int kOwnKeys = kTokens / kScoreSharing;
-  using Sums = Fragment<float, Traits::kHeadSize / kSumSharing>[kParts];
+  constexpr int kOwnFeatures = Traits::kHeadSize / kFeatureSharing;
+  constexpr int kOwnColumns = Traits::kHeadSize / kSumSharing;
+  // The second product runs beside the exponentials, unless the options need its registers.
+  constexpr bool kFindsDpFirst = !Traits::kGeneral || kFeatureSharing > 1;
+  using Sums = Fragment<float, kOwnColumns>[kParts];
+  using Long = LongSums<T, kOwnColumns, kParts, kTokens>;
   static_assert(sizeof(Tiles) <= 99 * 1024, "consumer GPUs give a block no more");
   extern __shared__ __align__(128) char memory[];
   Tiles& tiles = *reinterpret_cast<Tiles*>(memory);
@@ -101,10 +130,11 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   ptx::sync_threads();  // they are written
   const KeyWork& item = tiles.item;
   const uint32_t warp = warp_index();
-  const int first_row = warp / kScoreSharing * kScoreParts * kWarpRows;
+  const int first_row = warp / kFeatureSharing / kScoreSharing * kScoreParts * kWarpRows;
   const int own_key = warp % kScoreSharing * kOwnKeys;
   const int first_token = warp / kSumSharing * kParts * kWarpRows;
-  const int own_column = warp % kSumSharing * (Traits::kHeadSize / kSumSharing);
+  const int own_column = warp % kSumSharing * kOwnColumns;
+  const int own_feature = warp % kFeatureSharing * kOwnFeatures;
 
   QuerySteps<kTokens, kTokens, Traits::kGeneral> queries(args, item);
   const auto load_step = [&] {
@@ -121,6 +151,9 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
 
   Sums dk = {};
   Sums dv = {};
+  typename Long::Memory long_memory[2];
+  Long long_dk(long_memory[0]);
+  Long long_dv(long_memory[1]);
   while (has_next) {
     ptx::await_copies();
     ptx::sync_threads();  // the step and its rows are here, and the last dS has been read
@@ -138,22 +171,26 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     // S = Q·Kᵀ and dP = dO·Vᵀ
     Fragment<float, kOwnKeys> scores[kScoreParts] = {};
     Fragment<float, kOwnKeys> grads[kScoreParts] = {};
-    multiply_keys(tiles.q, first_row, tiles.k, scores, own_key);
-    // The second product runs beside the exponentials, unless the options need its registers.
-    if (!Traits::kGeneral) multiply_keys(tiles.grad_out, first_row, tiles.v, grads, own_key);
+    const auto multiply = [&](const auto& rows, const auto& keys, int features, auto& products) {
+      multiply_keys(rows, first_row, keys, products, own_key, fresh_lane_index(),
+                    mma::Features<kOwnFeatures>{own_feature, features});
+    };
+    multiply(tiles.q, tiles.k, args.head_size, scores);
+    if (kFindsDpFirst) multiply(tiles.grad_out, tiles.v, args.value_size, grads);
+    if constexpr (kFeatureSharing > 1) tiles.add_up_features(warp, scores[0], grads[0]);
     WARPMAX_UNROLL
-    for (int p = 0; p < kScoreParts; ++p) {
+    for (int p = 0; p < kScoreParts && own_feature == 0; ++p) {
       const auto own_ds = [&] { return Own{tiles.ds, row(p), own_key}; };
       // P = exp(options(S) − lse)
       rules[p].find_scores(scores[p], own_ds());
       rules[p].find_probabilities(scores[p], terms[p]);
-      uint32_t weights[kOwnKeys / 4];
+      mma::Weights<T, kOwnKeys> weights;
       pack_weights<T>(scores[p], weights);
       rules[p].drop(weights);
       Own{tiles.p, row(p), own_key}.store(weights);
 
       // dS = P ∘ (dP − Δ)
-      if (Traits::kGeneral) multiply_keys(tiles.grad_out, first_row, tiles.v, grads, own_key);
+      if (!kFindsDpFirst) multiply(tiles.grad_out, tiles.v, args.value_size, grads);
       rules[p].find_ds(scores[p], grads[p], terms[p]);
       rules[p].pass_through_options(grads[p], own_ds());
       own_ds().store(grads[p]);
@@ -168,6 +205,8 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     const TileRows own_rows{step.rows.first + first_token, step.rows.count - first_token};
     ptx::sync_threads();  // the step and its rows have been read
     if (has_next) load_step();
+    long_dk.end_step(dk);
+    long_dv.end_step(dv);
 
     // dQ += dS·K
     Sums dq = {};
@@ -175,8 +214,8 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
     const auto add_dq = [&](int rows) {
       WARPMAX_UNROLL
       for (int p = 0; p < kParts; ++p) {
-        with_dq_rows(args, {own_rows.first, rows}, Traits::kHeadSize, p * kWarpRows, own_column,
-                     [&](auto target) { target.add(dq[p]); });
+        with_dq_rows<T>(args, {own_rows.first, rows}, Traits::kHeadSize, p * kWarpRows, own_column,
+                        [&](auto target) { target.add(dq[p]); });
       }
     };
     order.await(args, fresh_thread_index() / kLanes);
@@ -187,6 +226,8 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
     const DkvRows rows = DkvRows::of(args, item.work, item.key + first_token + p * kWarpRows);
+    long_dk.finish(dk, p);
+    long_dv.finish(dv, p);
     store_dkv<T>(args, true, rows, own_column, dk[p]);
     store_dkv<T>(args, false, rows, own_column, dv[p]);
   }

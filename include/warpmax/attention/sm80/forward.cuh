@@ -3,13 +3,16 @@
 #pragma once
 
 #include "warpmax/attention/sm80/forward_tiles.cuh"
+#include "warpmax/attention/tile/long_sums.cuh"
 #include "warpmax/attention/tile/results.cuh"
 #include "warpmax/attention/tile/rules.cuh"
 
 namespace warpmax::attention::sm80 {
 
 template <class Traits>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads,
+                                  sizeof(typename Traits::T) == 4 && Traits::kHeadSize == 32 ? 3
+                                                                                             : 2)
     forward_kernel(const __grid_constant__ KernelArgs args) {
   using T = typename Traits::T;
   constexpr int kKeys = Traits::kKeys;
@@ -37,6 +40,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   OnlineSoftmax<T> softmax[kParts];
   Fragment<float, Traits::kValueSize> out[kParts] = {};
+  using Long = LongSums<T, Traits::kValueSize, kParts, kKeys>;
+  typename Long::Memory long_memory;
+  Long long_out(long_memory);
   while (has_next) {
     const KeyTile tile = next;
     // S = Q·Kᵀ
@@ -44,7 +50,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     ptx::sync_threads();  // the keys are here, and the last values have been read
     tiles.load_values(args, tile.key);
     Fragment<float, kKeys> scores[kParts] = {};
-    multiply_keys(tiles.q, first_row(threadIdx.x, 0), tiles.k, scores);
+    multiply_keys(tiles.q, first_row(threadIdx.x, 0), tiles.k, scores, 0, fresh_lane_index(),
+                  mma::Features<Traits::kHeadSize>{0, args.head_size});
 
     has_next = key_tiles.next(args, work, next);
     ptx::await_copies();
@@ -52,14 +59,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (has_next) tiles.load_keys(args, next.key);
 
     // S = options(S), m = max(m, max S), P = exp(S − m) and l += sum P
-    uint32_t weights[kParts][kKeys / 4];
+    mma::Weights<T, kKeys> weights[kParts];
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
       const TileRules<T, kKeys, kOptions> rules(args, work, first_row(fresh_thread_index(), p),
                                                 tile);
       rules.apply(scores[p]);
       softmax[p].update_maxima(args, scores[p],
-                               [&](const auto& factors) { factors.apply(out[p]); });
+                               [&](const auto& factors) { long_out.rescale(factors, out, p); });
       softmax[p].add_weights(args, scores[p]);
       pack_weights<T>(scores[p], weights[p]);
       rules.drop(weights[p]);
@@ -68,11 +75,13 @@ __global__ void __launch_bounds__(kThreads, 2)
     // O += P·V. The widest kernel spills if ptxas overlaps the exponentials with these products.
     if (kParts == 2 && Traits::kValueSize == 128) ptx::finish_first(softmax[kParts - 1].checksum());
     multiply_values(weights, tiles.v, out);
+    long_out.end_step(out);
   }
 
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
-    const auto final = finish_rows(args, work, first_row(fresh_thread_index(), p), softmax[p]);
+    auto final = finish_rows(args, work, first_row(fresh_thread_index(), p), softmax[p]);
+    long_out.finish(out, p, final);
     store_rows<T>(args, work, first_row(fresh_thread_index(), p), out[p], final);
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "warpmax/attention/schedule/work.h"
-#include "warpmax/mma/shared_tile.cuh"
+#include "warpmax/mma/products.cuh"
 
 namespace warpmax::attention::sm80 {
 

@@ -67,38 +67,42 @@ class DqRows {
 };
 
 // The same for the rows, fewer than 16, with which a sequence ends. They lie row by row, so that a
-// short sequence takes no more memory than its own rows.
-class LastDqRows {
+// short sequence takes no more memory than its own rows. So do all rows of an accumulator in fp64.
+template <class Sum>
+class PlainDqRows {
  public:
   // `tile` has `rows`.
-  WARPMAX_DEVICE LastDqRows(float* tile, int size, int first_row, int column, int rows,
-                            int lane = fresh_lane_index())
+  WARPMAX_DEVICE PlainDqRows(Sum* tile, int size, int first_row, int column, int rows,
+                             int lane = fresh_lane_index())
       : sums_(tile + ((first_row + lane_row(lane, 0)) * size + column + lane_column(lane))),
         size_(size),
         rows_(rows - first_row - lane_row(lane, 0)) {}
 
   template <int kColumns>
   WARPMAX_DEVICE void write(const Fragment<float, kColumns>& values) const {
-    for_each_pair<kColumns>([&](int e, float2* pair) { *pair = {values[e], values[e + 1]}; });
+    for_each_pair<kColumns>([&](int e, Pair* pair) { *pair = {values[e], values[e + 1]}; });
   }
 
   template <int kColumns>
   WARPMAX_DEVICE void add(const Fragment<float, kColumns>& values) const {
     for_each_pair<kColumns>(
-        [&](int e, float2* pair) { ptx::add_to(&pair->x, values[e], values[e + 1]); });
+        [&](int e, Pair* pair) { ptx::add_to(&pair->x, values[e], values[e + 1]); });
   }
 
   template <int kColumns>
   WARPMAX_DEVICE Fragment<float, kColumns> read() const {
     Fragment<float, kColumns> values{};
-    for_each_pair<kColumns>([&](int e, float2* pair) {
-      const float2 two = __ldcg(pair);
-      memcpy(&values[e], &two, sizeof(two));
+    for_each_pair<kColumns>([&](int e, Pair* pair) {
+      const Pair two = __ldcg(pair);
+      values[e] = static_cast<float>(two.x);
+      values[e + 1] = static_cast<float>(two.y);
     });
     return values;
   }
 
  private:
+  using Pair = std::conditional_t<sizeof(Sum) == 4, float2, double2>;
+
   template <int kColumns, class Visit>
   WARPMAX_DEVICE void for_each_pair(Visit visit) const {
     WARPMAX_UNROLL
@@ -106,23 +110,28 @@ class LastDqRows {
       if (lane_row(0, r) >= rows_) continue;
       WARPMAX_UNROLL
       for (int e = 2 * r; e < kColumns / 2; e += 4)
-        visit(e, reinterpret_cast<float2*>(sums_ + lane_row(0, r) * size_ + column_of(e)));
+        visit(e, reinterpret_cast<Pair*>(sums_ + lane_row(0, r) * size_ + column_of(e)));
     }
   }
 
-  float* sums_;
+  Sum* sums_;
   int size_;
   int rows_;
 };
 
 // Calls use(rows) with whichever of the two has a tile's 16 rows from `first_row` on.
-template <class Use>
+template <class T, class Use>
 WARPMAX_DEVICE auto with_dq_rows(const BackwardArgs& args, TileRows rows, int size, int first_row,
                                  int column, Use use) {
   const TileRows own{rows.first + first_row, rows.count - first_row};
+  if constexpr (sizeof(T) == 4) {
+    if (args.has_fp64_dq)
+      return use(PlainDqRows(reinterpret_cast<double*>(args.dq_of(own, 2 * size)), size, 0, column,
+                             own.count));
+  }
   float* sums = args.dq_of(own, size);
   if (own.count >= kWarpRows) return use(DqRows(sums, size, 0, column));
-  return use(LastDqRows(sums, size, 0, column, own.count));
+  return use(PlainDqRows(sums, size, 0, column, own.count));
 }
 
 // In deterministic mode, the warps that share a part of dQ add to it in the order of their keys.

@@ -21,10 +21,11 @@ WARPMAX_DEVICE RowFactors<Acc> finish_rows(const KernelArgs& args, const Work& w
   const TileRow row = work.row(args, first_row + lane_row(lane, lane % 2));
   const bool writes = row.exists && lane % 4 < 2;
 
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (sizeof(T) <= 4) {
     if (args.split_sums != nullptr) {
       if (writes) args.split_sums[args.split_row(work.split, row.index)] = total;
-      return {};
+      if (!kSplitsHoldMeans<T>) return {};
+      return {{inverse_of_sum(upper.sum), inverse_of_sum(lower.sum)}};
     }
   }
   const RowResult<Acc> result = finish_row(args, row.index.head, total);
@@ -61,11 +62,28 @@ WARPMAX_DEVICE void store_split(const KernelArgs& args, const Work& work, int fi
   });
 }
 
-// The same for values * final, in a half type. A quad trades its pairs, so that it stores 64
-// adjacent bytes: memory is slow to take fewer.
+template <int kColumns>
+WARPMAX_DEVICE Fragment<float, kColumns> scaled(Fragment<float, kColumns> values,
+                                                const RowFactors<float>& final) {
+  WARPMAX_UNROLL
+  for (int e = 0; e < values.kSize; ++e) values[e] = weighted(final.factor[row_of(e)], values[e]);
+  return values;
+}
+
+// The same for values * final.
 template <class T, int kColumns, class Target>
-WARPMAX_DEVICE void store_fragment(const Fragment<float, kColumns>& values,
-                                   const RowFactors<float>& final, int columns, Target target) {
+requires(sizeof(T) == 4) WARPMAX_DEVICE
+    void store_fragment(const Fragment<float, kColumns>& values, const RowFactors<float>& final,
+                        int columns, Target target) {
+  store_unrounded(scaled(values, final), columns, target);
+}
+
+// In a half type a quad trades its pairs, so that it stores 64 adjacent bytes: memory is slow to
+// take fewer.
+template <class T, int kColumns, class Target>
+requires(sizeof(T) == 2) WARPMAX_DEVICE
+    void store_fragment(const Fragment<float, kColumns>& values, const RowFactors<float>& final,
+                        int columns, Target target) {
   const int lane = fresh_lane_index();
   const int first_column = lane % 4 * 8;
   WARPMAX_UNROLL
@@ -103,7 +121,8 @@ template <class T, int kColumns>
 WARPMAX_DEVICE void store_rows(const KernelArgs& args, const Work& work, int first_row,
                                const Fragment<float, kColumns>& values,
                                const RowFactors<float>& final) {
-  if (args.split_sums != nullptr) return store_split(args, work, first_row, values);
+  if (args.split_sums != nullptr)
+    return store_split(args, work, first_row, kSplitsHoldMeans<T> ? scaled(values, final) : values);
   store_fragment<T>(values, final, args.value_size, query_rows<T>(args, args.out, work, first_row));
 }
 
@@ -113,6 +132,11 @@ WARPMAX_DEVICE void pack_weights(const Fragment<float, kKeys>& weights,
                                  uint32_t (&pairs)[kKeys / 4]) {
   WARPMAX_UNROLL
   for (int p = 0; p < kKeys / 4; ++p) pairs[p] = ptx::pack<T>(weights[2 * p], weights[2 * p + 1]);
+}
+
+template <class T, int kKeys>
+WARPMAX_DEVICE void pack_weights(const Fragment<float, kKeys>& weights, Fragment<T, kKeys>& same) {
+  same = weights;
 }
 
 }  // namespace warpmax::attention

@@ -6,6 +6,11 @@
 
 namespace warpmax::attention {
 
+// Whether a split's sums of values are divided by its sum of weights. Large values in fp32 would
+// overflow otherwise.
+template <class T>
+inline constexpr bool kSplitsHoldMeans = sizeof(T) == 4;
+
 template <class Acc>
 struct RowResult {
   Acc factor;  // 0: the row is zeros, whatever its sum of values holds

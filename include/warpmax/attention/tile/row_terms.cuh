@@ -7,10 +7,10 @@ namespace warpmax::attention {
 
 // Writes the RowTerms. A quad's first lane returns the ShortTerms of its upper row, and its second
 // those of its lower. A lane has kRuns runs of features of each row on their way at once.
-template <class T, int kRuns = 2, class Acc = Accumulator<T>>
+template <class T, int kRuns = 2, bool kHasVectors = true, class Acc = Accumulator<T>>
 WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Work& work,
                                               int first_row) {
-  constexpr int kAtOnce = sizeof(T) == 2 ? 8 : 1;
+  constexpr int kAtOnce = kHasVectors ? 16 / sizeof(T) : 1;
   struct alignas(kAtOnce * sizeof(T)) Run {
     T feature[kAtOnce];
   };

@@ -60,7 +60,7 @@ struct IgnoreDerivatives {
 };
 
 // kBiasKeys of the bias are in registers at once.
-template <class T, int kKeys, Options kOptions, int kBiasKeys = 64>
+template <class T, int kKeys, Options kOptions, int kBiasKeys = smaller(kKeys, 64)>
 class TileRules {
   using Acc = Accumulator<T>;
   using Scores = Fragment<Acc, kKeys>;

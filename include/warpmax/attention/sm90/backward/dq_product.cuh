@@ -75,8 +75,8 @@ class DqProduct {
       const DqOrder order(args_, shared_.queries(step), Traits::kKeys);
       const TileRows rows = shared_.queries(step).rows;
       order.await(args_, part);
-      with_dq_rows(args_, rows, Shared::kSize, first_row(), Shared::part() * Shared::kDqColumns,
-                   [&](auto target) { target.add(dq); });
+      with_dq_rows<T>(args_, rows, Shared::kSize, first_row(), Shared::part() * Shared::kDqColumns,
+                      [&](auto target) { target.add(dq); });
       order.pass(args_, part);
     }
   }

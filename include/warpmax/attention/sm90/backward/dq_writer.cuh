@@ -69,8 +69,8 @@ WARPMAX_DEVICE void send_last_rows(float* target, float* source, int rows, bool 
   for (int column = 0; column < Shared::kDqColumns; column += kColumns) {
     const auto values =
         DqRows(source, Shared::kDqColumns, first_row, column).read<kColumns, true>();
-    const LastDqRows last_rows(target, Shared::kSize, first_row,
-                               Shared::part() * Shared::kDqColumns + column, rows);
+    const PlainDqRows last_rows(target, Shared::kSize, first_row,
+                                Shared::part() * Shared::kDqColumns + column, rows);
     adds ? last_rows.add(values) : last_rows.write(values);
   }
   __syncwarp();  // and before the one that tells others

@@ -21,7 +21,7 @@ class Consumer {
 
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
-    return options != kAnyOptions || kHasSpareRegisters ? 64 : 32;
+    return smaller(options != kAnyOptions || kHasSpareRegisters ? 64 : 32, +Traits::kKeys);
   }
 
  public:

@@ -43,7 +43,8 @@ struct Pipeline {
   // A second tile of queries hides an item's first load. A staged bias takes its place where there
   // is no room for both.
   static constexpr int kRoom = 224 * 1024 - kStages * (kKeyBytes + kValueBytes) - kQueryBytes;
-  static constexpr bool kStagesBias = Traits::kGeneral && kStages * kBiasBytes <= kRoom;
+  static constexpr bool kStagesBias =
+      Traits::kGeneral && kBiasPanels > 0 && kStages* kBiasBytes <= kRoom;
   static constexpr int kBiasRoom = kStagesBias ? kStages * kBiasBytes : 0;
   static constexpr bool kDoublesQueries = kQueryBytes <= kRoom;
   static constexpr bool kDoublesQueriesWithBias = kQueryBytes + kBiasRoom <= kRoom;

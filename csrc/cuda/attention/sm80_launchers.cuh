@@ -1,0 +1,22 @@
+// The launches of the mma.sync kernels, for any type.
+#pragma once
+
+#include "attention/launchers.h"
+#include "warpmax/attention/sm80/backward.cuh"
+#include "warpmax/attention/sm80/forward.cuh"
+
+namespace warpmax::attention::cuda_backend {
+
+template <class Traits>
+cudaError_t launch_with_traits(const Launch& launch) {
+  return launch_kernel(sm80::forward_kernel<Traits>, launch.plan.blocks, mma::kThreads,
+                       sizeof(sm80::Tiles<Traits>), launch.stream, launch.args);
+}
+
+template <class Traits>
+cudaError_t launch_with_traits(const BackwardLaunch& launch) {
+  return launch_kernel(sm80::backward_kernel<Traits>, launch.plan.blocks, mma::kThreads,
+                       sizeof(sm80::BackwardTiles<Traits>), launch.stream, launch.args);
+}
+
+}  // namespace warpmax::attention::cuda_backend
