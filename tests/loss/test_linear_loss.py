@@ -139,3 +139,18 @@ def test_a_trace(device):
     leaves, target = layer(device)
     traced = torch.jit.trace(lambda *tensors: chunked(*tensors), (*leaves, target))
     assert_close(results(traced, leaves, target), results(at_once, leaves, target))
+
+
+@pytest.mark.parametrize("value", [1e12, torch.inf, torch.nan])
+def test_an_ignored_tokens_incoming_gradient_changes_nothing(device, value):
+    """As a mean over a sequence with no counted token gives it."""
+    input = torch.randn(4, WIDTH, device=device, dtype=torch.float16)
+    weight = torch.randn(5, WIDTH, device=device, dtype=torch.float16, requires_grad=True)
+    target = torch.tensor([1, -100, 3, 0], device=device)
+
+    def gradient(ignored):
+        losses = warpmax.linear_cross_entropy(input, weight, target, reduction="none")
+        return torch.autograd.grad(losses, weight, losses.new_tensor([1, ignored, 1, 1]))[0]
+
+    assert gradient(0).any()
+    assert torch.equal(gradient(value), gradient(0))

@@ -59,3 +59,15 @@ def test_a_slice_is_kept_without_a_copy(device):
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         warpmax.cross_entropy(logits.requires_grad_()[:, :-1], target[:, 1:], label_smoothing=0.1)
     assert [t.data_ptr() for t in kept if t.numel() > target.numel()] == [logits.data_ptr()]
+
+
+def test_batched_gradients_leave_the_logits_alone(device):
+    logits, target = tokens(4, 5, device=device, dtype=torch.float64)
+
+    def jacobian(**options):
+        def losses(x):
+            return warpmax.cross_entropy(x * 1, target, reduction="none", **options)
+
+        return torch.autograd.functional.jacobian(losses, logits, vectorize=True)
+
+    assert_close(jacobian(inplace_backward=True), jacobian())

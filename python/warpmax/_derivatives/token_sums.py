@@ -11,6 +11,13 @@ from . import autograd
 from .token_slopes import Rows
 
 
+def _can_overwrite(logits: torch.Tensor, grads: Results) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, grads.values()))
+    return not is_batched and bool(native.is_writable(logits))
+
+
 class _OfSums:
     results = SUMS.results[1:]
 
@@ -26,7 +33,7 @@ class _OfSums:
         call, logits = kept | grads, kept["logits"]
         if autograd.is_differentiated():
             return {"logits": Rows(call).gradient()}
-        if kept["overwrites"] and not torch.compiler.is_compiling() and native.is_writable(logits):
+        if kept["overwrites"] and _can_overwrite(logits, grads):
             BACKWARD_IN_PLACE.dispatch(call)
             return {"logits": logits.detach()}
         return {"logits": BACKWARD.dispatch(call)["grad_logits"]}

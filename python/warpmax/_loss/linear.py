@@ -61,6 +61,7 @@ def _magnifier(call: Arguments, grad: Tensor) -> Tensor:
     largest = call["weight"].abs().max() if "weight" in call else 1
     scale = abs(call["scale"])
     largest_lse = torch.finfo(torch.float16).max * scale + 32
+    grad = grad.where(call["target"].long() != call["ignore_index"], 0)  # theirs may be anything
     largest = (largest + 2 * call["z_loss"] * largest_lse) * scale * grad.abs().max()
     return (2.0**14 / largest).log2().floor().clamp(-100, 100).exp2()
 

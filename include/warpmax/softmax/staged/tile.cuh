@@ -108,7 +108,7 @@ class Tile {
   // With a cluster's first keys, or all.
   explicit WARPMAX_DEVICE Tile(const StagedArgs& args) : args_(args) {
     const StagedPlan& plan = args.plan;
-    uint32_t number = ptx::cluster_index();
+    uint32_t number = blockIdx.x / ptx::cluster_blocks();  // too many for cluster_index()
     const int64_t column =
         int64_t{plan.tiles_per_plane.take_digit(number)} * plan.tile_columns.value();
     const int64_t plane = int64_t{number} * plan.tile_planes;
