@@ -85,3 +85,10 @@ def test_peaked_rows(device):
     q, k, v = fp32_qkv(device, 1, 100, 1500)
     check_attention(q, k, v, scale=4.0)
     check_gradients(q, k, v, scale=4.0, bias=randn(1500, device=device))
+
+
+@pytest.mark.parametrize(("batch", "length"), [(2, 100), (70, 100), (70, 49)])
+def test_a_bias_that_few_or_many_rows_share(device, batch, length):
+    qkv = fp32_qkv(device, batch, length, length, size=32)
+    for shape in ((2, length, length), (batch, 1, 1, length), (batch, 2, length, length)):
+        check_gradients(*qkv, bias=randn(*shape, device=device), softcap=5.0)

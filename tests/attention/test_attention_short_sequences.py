@@ -11,6 +11,7 @@ from ragged_accuracy import check_varlen, check_varlen_gradients
 import warpmax
 
 LENGTHS = [(1, 1), (16, 16), (3, 17), (32, 32), (33, 9), (49, 49), (1, 64), (64, 64), (64, 65)]
+LENGTHS += [(150, 1), (129, 32)]  # with options, their forward pass takes the same kernel
 
 
 def check_both_passes(qkv, **options):

@@ -174,7 +174,7 @@ def attention_calls(device, dtype):
 def short_calls(device, dtype):
     blocks = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 1
     for size in SHORT_SIZES:
-        for queries, keys in ((7, 16), (30, 21), (49, 49)):
+        for queries, keys in ((7, 16), (30, 21), (49, 49), (150, 9)):
             dense_calls(device, dtype, 3, queries, keys, 2, 1, (size, size))
         offsets = torch.tensor([2, 40, 40, 41, 338]), torch.tensor([0, 15, 59, 300, 300])
         ragged_calls(device, dtype, (size, size), *offsets, longest=(60, 50))

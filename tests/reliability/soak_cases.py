@@ -173,6 +173,8 @@ def short_calls(device, dtype, check):
             for options in (every[1], every[-1], {"bias": bias}):
                 _dense(check, tokens, options)
             _ragged(check, tokens, {"causal": True})
+        few_keys = _tokens(device, dtype, batch // 8, 300, 9, 4, 2, (size, size))
+        _dense(check, few_keys, {"bias": _randn(4, 300, 9, device=device, dtype=dtype)})
 
 
 def additive_mask_calls(device, dtype, check):

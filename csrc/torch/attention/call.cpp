@@ -3,7 +3,7 @@
 #include "back_end.h"
 #include "checks.h"
 #include "cpu/attention/entry.h"
-#include "warpmax/attention/plan/tile_shapes.h"
+#include "warpmax/attention/plan/bias_tiles.h"
 #ifdef WARPMAX_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -65,6 +65,19 @@ bool pays_to_align(const Tensor& bias, const attention::Params& params) {
   const int64_t rows = size[kBatch] * size[kHead] * size[kQuery];
   return rows >= kFewestScores / size[kKey] &&
          rows >= kFewestUses * unexpanded(bias, bias.dim() - 1).numel() / size[kKey];
+}
+
+// Where a GPU's kernels best add up a bias's gradient: in `result`, in aligned rows, or for short
+// sequences in fp32 with a row for each of the scores'. Those take at most twice q's memory.
+Tensor bias_sums_for(const Tensor& result, const attention::Params& params) {
+  if (!result.defined() || !result.is_cuda()) return result;
+  const int64_t keys = params.size[kKey];
+  if (size_of(params.type) == 2 && pays_to_align(result, params))
+    return copied(result, whole_vectors(keys)).narrow(-1, 0, keys);
+  const bool unshares = params.type == DType::kFloat32 && keys <= 2 * params.head_size &&
+                        keys <= attention::kShortTokens &&
+                        rows_sharing(params, scores_of(result)) > attention::kMostFp32BiasRows;
+  return unshares ? result.new_zeros(params.size) : result;
 }
 
 Tensor addressable(const Tensor& tokens) {
@@ -226,11 +239,7 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
   const PaddedResult grad_q(gradients.q);
   const PaddedResult grad_k(gradients.k);
   const PaddedResult grad_v(gradients.v);
-  const bool aligns = gradients.bias.defined() && out.is_cuda() && out.element_size() == 2 &&
-                      pays_to_align(gradients.bias, params_);
-  const int64_t keys = params_.size[kKey];
-  const Tensor grad_bias =
-      aligns ? copied(gradients.bias, whole_vectors(keys)).narrow(-1, 0, keys) : gradients.bias;
+  const Tensor grad_bias = bias_sums_for(gradients.bias, params_);
   params_.out = tokens_of(out);
   params_.lse = rows_of(results.lse);
   params_.lse_residual = rows_of(results.lse_residual);
@@ -239,7 +248,8 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
                    grad_v.view(), scores_of(grad_bias), rows_of(gradients.sink), deterministic},
                   out.device());
   for (const PaddedResult* result : {&grad_q, &grad_k, &grad_v}) result->finish();
-  if (aligns) gradients.bias.copy_(grad_bias);
+  if (!grad_bias.is_same(gradients.bias))
+    gradients.bias.copy_(grad_bias.sum_to_size(gradients.bias.sizes()));
 }
 
 }  // namespace warpmax::ops

@@ -12,8 +12,12 @@ template <class T>
 struct Operand {
   uint32_t pairs[4];
 
-  // `sums` are a lane's eight of this * right.
-  WARPMAX_DEVICE void add_product(const Operand& right, float* sums) const {
+  struct Corrections {
+    WARPMAX_DEVICE void add_to(float*) const {}
+  };
+
+  // `sums` are a lane's eight of this * right, once the corrections of all runs are added to them.
+  WARPMAX_DEVICE void add_product(const Operand& right, float* sums, Corrections&) const {
     ptx::mma<T>(sums, pairs, right.pairs);
     ptx::mma<T>(sums + 4, pairs, right.pairs + 2);
   }
@@ -24,6 +28,17 @@ struct Operand {
 template <>
 class Operand<float> {
  public:
+  // The products with low parts. They are so small that they need no care over many runs.
+  struct Corrections {
+    float sums[8] = {};
+
+    // The low part of an infinity is NaN, which the minimum drops.
+    WARPMAX_DEVICE void add_to(float* whole) const {
+      WARPMAX_UNROLL
+      for (int i = 0; i < 8; ++i) whole[i] = fmaf(fminf(sums[i], FLT_MAX), 1 / kLowScale, whole[i]);
+    }
+  };
+
   Operand() = default;
 
   // Four numbers for each 8 terms of the sum, in the order of ptx::mma_tf32().
@@ -37,21 +52,20 @@ class Operand<float> {
   }
 
   // The tensor cores' own sums truncate, so they get 16 terms and no more.
-  WARPMAX_DEVICE void add_product(const Operand& right, float* sums) const {
+  WARPMAX_DEVICE void add_product(const Operand& right, float* sums,
+                                  Corrections& corrections) const {
     WARPMAX_UNROLL
     for (int half = 0; half < 2; ++half) {
       float large[4] = {};
-      float small[4] = {};
+      float* small = corrections.sums + 4 * half;
       WARPMAX_UNROLL
       for (int i = 0; i < 8; i += 4) {
         ptx::mma_tf32(small, low_ + i, right.high_ + i + 2 * half);
         ptx::mma_tf32(large, high_ + i, right.high_ + i + 2 * half);
         ptx::mma_tf32(small, high_ + i, right.low_ + i + 2 * half);
       }
-      // The low part of an infinity is NaN, which the minimum drops.
       WARPMAX_UNROLL
-      for (int i = 0; i < 4; ++i)
-        sums[4 * half + i] += fmaf(fminf(small[i], FLT_MAX), 1 / kLowScale, large[i]);
+      for (int i = 0; i < 4; ++i) sums[4 * half + i] += large[i];
     }
   }
 

@@ -89,6 +89,23 @@ WARPMAX_DEVICE Operand<T> along_keys(const SharedTile<T, kTokens, kTokens>& weig
   }
 }
 
+// Those of kParts fragments.
+template <class T, int kColumns, int kParts>
+struct Corrections {
+  typename Operand<T>::Corrections runs[kParts][kColumns / 16];
+
+  WARPMAX_DEVICE auto& at(int part, int column) { return runs[part][column / 16]; }
+
+  WARPMAX_DEVICE void add_to(Fragment<float, kColumns> (&sums)[kParts]) {
+    WARPMAX_UNROLL
+    for (int p = 0; p < kParts; ++p) {
+      WARPMAX_UNROLL
+      for (int column = 0; column < kColumns; column += 16)
+        at(p, column).add_to(sums[p].value + column / 2);
+    }
+  }
+};
+
 // The features that a product sums over: kCount from `first` on. In fp32, where the zeros that pad
 // a head would cost much, none from `end` on.
 template <int kCount>
@@ -106,6 +123,7 @@ WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int 
                                   Fragment<float, kKeys> (&scores)[kParts], int first_key = 0,
                                   int lane = fresh_lane_index(),
                                   Features<kFeatures> features = {}) {
+  Corrections<T, kKeys, kParts> corrections;
   const auto add_run = [&](int d) {
     Operand<T> queries[kParts];
     WARPMAX_UNROLL
@@ -115,7 +133,8 @@ WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int 
     for (int key = 0; key < kKeys; key += 16) {
       const Operand<T> keys = along_features<Side::kRight>(k, lane, first_key + key, d);
       WARPMAX_UNROLL
-      for (int p = 0; p < kParts; ++p) queries[p].add_product(keys, scores[p].value + key / 2);
+      for (int p = 0; p < kParts; ++p)
+        queries[p].add_product(keys, scores[p].value + key / 2, corrections.at(p, key));
     }
   };
   if constexpr (sizeof(T) == 2) {
@@ -124,8 +143,13 @@ WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int 
   } else {
     const int end = smaller(features.first + kFeatures, features.end);
     WARPMAX_NO_UNROLL
-    for (int d = features.first; d < end; d += 16) add_run(d);
+    for (int d = features.first; d < end; d += 32) {  // a panel, whose addresses are alike
+      __builtin_assume(d % 32 == 0 && d >= 0);
+      add_run(d);
+      if (d + 16 < end) add_run(d + 16);
+    }
   }
+  corrections.add_to(scores);
 }
 
 // out += weights * the rows of v from `first_key` on.
@@ -135,16 +159,26 @@ WARPMAX_DEVICE void multiply_values(const OwnWeights (&weights)[kParts],
                                     Fragment<float, kValueSize> (&out)[kParts], int first_key = 0,
                                     int lane = fresh_lane_index()) {
   constexpr int kKeys = 2 * sizeof(OwnWeights) / sizeof(T);
+  // In fp32, registers hold the corrections of no more columns.
+  constexpr int kColumns = sizeof(T) == 2 || kKeys == 16 ? kValueSize : smaller(kValueSize, 64);
   WARPMAX_UNROLL
-  for (int key = 0; key < kKeys; key += 16) {
-    Operand<T> left[kParts];
+  for (int first = 0; first < kValueSize; first += kColumns) {
+    Corrections<T, kColumns, kParts> corrections;
     WARPMAX_UNROLL
-    for (int p = 0; p < kParts; ++p) left[p] = along_keys<T>(weights[p], key);
-    WARPMAX_UNROLL
-    for (int d = 0; d < kValueSize; d += 16) {
-      const Operand<T> values = along_tokens<Side::kRight>(v, lane, first_key + key, d);
+    for (int key = 0; key < kKeys; key += 16) {
+      Operand<T> left[kParts];
       WARPMAX_UNROLL
-      for (int p = 0; p < kParts; ++p) left[p].add_product(values, out[p].value + d / 2);
+      for (int p = 0; p < kParts; ++p) left[p] = along_keys<T>(weights[p], key);
+      WARPMAX_UNROLL
+      for (int d = 0; d < kColumns; d += 16) {
+        const Operand<T> values = along_tokens<Side::kRight>(v, lane, first_key + key, first + d);
+        WARPMAX_UNROLL
+        for (int p = 0; p < kParts; ++p) {
+          float* sums = out[p].value + (first + d) / 2;
+          left[p].add_product(values, sums, corrections.at(p, d));
+          if (key + 16 == kKeys) corrections.at(p, d).add_to(sums);  // early, to free them
+        }
+      }
     }
   }
 }
@@ -158,7 +192,8 @@ WARPMAX_DEVICE void multiply_scores(const SharedTile<T, kTokens, kTokens>& score
                                     Fragment<float, kColumns> (&sums)[kParts]) {
   constexpr int kPanel = SharedTile<T, kTokens, kSize>::kPanelColumns;
   const int lane = fresh_lane_index();
-#pragma unroll sizeof(T) == 2 ? kTokens / 16 : 1
+  Corrections<T, kColumns, kParts> corrections;
+  WARPMAX_UNROLL
   for (int token = 0; token < kTokens; token += 16) {
     Operand<T> weights[kParts];
     WARPMAX_UNROLL
@@ -175,9 +210,11 @@ WARPMAX_DEVICE void multiply_scores(const SharedTile<T, kTokens, kTokens>& score
       const Operand<T> values =
           along_tokens<Side::kRight>(tokens, lane, panel * kTokens + token, column);
       WARPMAX_UNROLL
-      for (int p = 0; p < kParts; ++p) weights[p].add_product(values, sums[p].value + d / 2);
+      for (int p = 0; p < kParts; ++p)
+        weights[p].add_product(values, sums[p].value + d / 2, corrections.at(p, d));
     }
   }
+  corrections.add_to(sums);
 }
 
 }  // namespace warpmax::mma

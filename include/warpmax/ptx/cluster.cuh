@@ -23,8 +23,8 @@ struct alignas(sizeof(T) % 8 == 0 ? 8 : 4) Message {
 
 WARPMAX_DEVICE uint32_t cluster_blocks() { return __clusterSizeInBlocks(); }
 WARPMAX_DEVICE uint32_t cluster_rank() { return __clusterRelativeBlockRank(); }
-// ptxas works the index out in fp32, which is exact only for the first 2^24 blocks. Only rows of
-// thousands of keys have clusters, and no GPU has the memory for so many of those.
+// ptxas works the index out in fp32, which is exact only for the first 2^24 blocks. The row kernels
+// have clusters only for thousands of keys, and no GPU has the memory for so many of those.
 WARPMAX_DEVICE uint32_t cluster_index() {
   return cluster_blocks() == 1 ? blockIdx.x : __clusterIdx().x;
 }

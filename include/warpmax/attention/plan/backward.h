@@ -236,6 +236,11 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
   return plan;
 }
 
+constexpr bool main_kernel_adds_dbias(const Params& params, const Gradients& grad, Kernel kernel) {
+  if (kernel != Kernel::kFp32) return kernel != Kernel::kGeneric && !grad.deterministic;
+  return rows_sharing(params, grad.bias) <= (grad.deterministic ? 1 : kMostFp32BiasRows);
+}
+
 constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients& grad,
                                           const Device& device) {
   if (!has_scores(params)) return {};
@@ -246,7 +251,7 @@ constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients&
                           ? make_short_backward_plan(params, grad, device)
                           : make_tiled_backward_plan(params, grad, device);
   plan.starts_early = device.runs_hopper_code();
-  if (grad.bias && (grad.deterministic || !half)) {
+  if (grad.bias && !main_kernel_adds_dbias(params, grad, plan.kernel)) {
     plan.dbias_splits = choose_dbias_splits(params, grad, device.multiprocessors);
     plan.partial_dbias = partial_dbias_bytes(params, grad, plan.dbias_splits);
   }

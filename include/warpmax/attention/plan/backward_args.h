@@ -103,7 +103,7 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.plane_key_tiles = plan.key_order.tiles;
   args.rows_per_head = params.out_tokens();
   args.rows_per_batch = params.ragged() ? 0 : params.size[kHead] * params.out_tokens();
-  args.adds_bias_gradient = grad.bias && !grad.deterministic && size_of(params.type) == 2;
+  args.adds_bias_gradient = grad.bias && plan.dbias_splits == 0;
   args.has_dbias_writer =
       args.adds_bias_gradient && plan.kernel == Kernel::kSm90 && !params.active().transform;
   args.short_terms = workspace;

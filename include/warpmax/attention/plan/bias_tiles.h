@@ -37,6 +37,17 @@ struct BiasTiles {
   }
 };
 
+// The main kernel's additions to a gradient in fp32 keep its accuracy over this many rows.
+inline constexpr int64_t kMostFp32BiasRows = 64;
+
+// How many rows of the scores add to each row of a bias's gradient.
+constexpr int64_t rows_sharing(const Params& params, const View& bias) {
+  int64_t rows = 1;
+  for (const Axis axis : {kBatch, kHead, kQuery})
+    rows *= bias.strides.along[axis] == 0 ? params.size[axis] : 1;
+  return rows;
+}
+
 // Among how many blocks the scores that add to a tile are split, so that few tiles fill the GPU.
 constexpr int64_t choose_dbias_splits(const Params& params, const Gradients& grad,
                                       int multiprocessors) {

@@ -95,9 +95,20 @@ constexpr void plan_workspace(const Params& params, Plan& plan) {
   }
 }
 
+// With options, a long sequence against a few keys is faster on the short kernel than in a tile
+// that is mostly padding.
+constexpr bool has_few_keys_and_options(const Params& params) {
+  constexpr int kFewKeys = 32;
+  constexpr int kLargestSize = 64;
+  return !params.ragged() && params.size[kKey] > 0 && params.size[kKey] <= kFewKeys &&
+         larger(params.head_size, params.value_size) <= kLargestSize &&
+         choose_variant(params, true) == Variant::kGeneral;
+}
+
 constexpr Plan make_short_plan(const Params& params) {
   Plan plan;
   plan_short_tiles(params, plan);
+  plan.order.tiles = larger<int64_t>(ceil_div(params.size[kQuery], plan.tile.rows), 1);
   plan.blocks = ceil_div(plan.order.items(), kShortTokens / plan.tile.rows);
   return plan;
 }
@@ -161,7 +172,8 @@ constexpr Plan make_plan(const Params& params, const Device& device, bool has_wo
       half && has_few_rows(params) &&
       shape_for(kDecodeShapes, params.head_size, params.value_size) < kDecodeShapeCount;
   const bool grouped = params.size[kHead] > params.key_heads;
-  if (half && has_short_sequences(params) && !(decodes && grouped)) return make_short_plan(params);
+  const bool is_short = has_short_sequences(params) || has_few_keys_and_options(params);
+  if (half && is_short && !(decodes && grouped)) return make_short_plan(params);
   Plan plan;
   plan.starts_early = device.runs_hopper_code();
   const bool has_keys = params.size[kKey] > 0 && params.key_tokens() > 0;

@@ -139,8 +139,8 @@ constexpr bool has_short_sequences(const Params& params) {
 // What both passes of such a call share. Each head of each sequence is an item, even in a ragged
 // batch.
 constexpr void plan_short_tiles(const Params& params, Plan& plan) {
-  const int tokens =
-      larger(1 << ceil_log2(larger(params.size[kQuery], params.size[kKey])), kWarpRows);
+  const int tokens = clamped(1 << ceil_log2(larger(params.size[kQuery], params.size[kKey])),
+                             kWarpRows, kShortTokens);
   plan.kernel = Kernel::kShort;
   plan.head_shape = shape_for(kShortShapes, params.head_size, params.value_size);
   plan.tile = {tokens, tokens};

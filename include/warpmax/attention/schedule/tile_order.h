@@ -44,6 +44,7 @@ class TileOrder {
         batch_fastest_(sizes.batch_fastest) {}
 
   WARPMAX_INLINE constexpr uint32_t items() const { return items_; }
+  WARPMAX_INLINE constexpr bool has_one_tile() const { return tiles_ == 1; }
   WARPMAX_INLINE constexpr uint32_t splits() const { return splits_.value(); }
 
   WARPMAX_INLINE constexpr TileIndex operator[](uint32_t item) const {

@@ -24,16 +24,17 @@ __global__ void __launch_bounds__(kThreads, kSize <= 64 ? 6 : 4)
   Work work;
   const bool exists = seat.item < args.order.items();
   if (exists) {
-    const TileIndex plane = args.order.plane(seat.item);
-    start_sequence(args, plane.batch, work);
-    set_query_tile(args, plane.head, 0, work);
+    const TileIndex index =
+        args.order.has_one_tile() ? args.order.plane(seat.item) : args.order[seat.item];
+    start_sequence(args, index.batch, work);
+    set_query_tile(args, index.head, index.tile, work);
     seat.load(seat.queries(work, args.q), args.head_size, tiles.q);
     seat.load(seat.keys(work, args.k), args.head_size, tiles.k);
     seat.load(seat.keys(work, args.v), args.value_size, tiles.v);
   }
   ptx::await_copies();
   ptx::sync_threads();  // every warp's keys are here
-  if (!exists || seat.first_row >= work.queries.length) return;
+  if (!exists || work.first_query + seat.first_row > work.last_query) return;
 
   // S = options(Q·Kᵀ)
   auto scores = seat.dot<kShortTokens>(work, tiles.q, tiles.k, 0);

@@ -46,8 +46,9 @@ struct Seat {
 
   // Of a tensor that is laid out as q is.
   WARPMAX_DEVICE WarpTokens queries(const Work& work, const View& view) const {
-    return {view.row(work.token({work.batch, work.head, first_row})), view.strides.along[kQuery],
-            work.queries.length - first_row};
+    const int first = work.first_query + first_row;
+    return {view.row(work.token({work.batch, work.head, first})), view.strides.along[kQuery],
+            work.queries.length - first};
   }
 
   WARPMAX_DEVICE WarpTokens keys(const Work& work, const View& view) const {

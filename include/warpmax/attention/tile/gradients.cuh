@@ -47,7 +47,7 @@ struct OwnElements {
     if constexpr (sizeof(T) == 2) {
       return ptx::unpack<T>(*reinterpret_cast<const uint32_t*>(pair(element & ~1)), element % 2);
     } else {
-      return *pair(element);
+      return pair(element & ~1)[element % 2];
     }
   }
 };
@@ -192,7 +192,7 @@ class TileGradients {
   // On to the gradient of Q·Kᵀ, but for the scale.
   template <class Derivatives>
   WARPMAX_DEVICE void pass_through_options(Scores& grads, const Derivatives& derivatives) const {
-    if constexpr (kGeneral && sizeof(T) == 2) {
+    if constexpr (kGeneral && sizeof(T) <= 4) {
       if (args_.adds_bias_gradient && !args_.has_dbias_writer)
         add_bias_gradient(args_, work_, first_row_, key_, grads);
     }

@@ -72,6 +72,10 @@ inline int64_t staged_columns(const Params& params, Pass pass) {
     if (view && columns_of(params, view, type) != columns) return 0;
   }
   if (columns != 1) return columns;
+  // The row kernels give a row four lanes at least, and in fp64 a block.
+  constexpr int kMostKeysWithOptions = 8;
+  const bool is_fp64 = params.x_type == DType::kFloat64;
+  if (params.size[kKey] <= (is_fp64 ? kHeldKeys.back() : kMostKeysWithOptions)) return 1;
   // From four whole vectors on, the row kernels are as fast.
   const int64_t row_bytes = params.size[kKey] * size_of(params.y_type);
   const bool suits_vectors =
