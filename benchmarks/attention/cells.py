@@ -26,9 +26,12 @@ class Inputs:
     dropout_p: float = 0.0
     bias: Tensor | None = None
     hide: Tensor | None = None
+    ranges: Tensor | None = None
+    hide_blocks: Tensor | None = None
+    block_size: tuple[int, int] | None = None
     offsets: Tensor | None = None
     longest: int = 0
-    shows: Rule | None = None  # ~hide, or where a float mask is 0, as a rule
+    shows: Rule | None = None  # what the masks show, or where a float mask is 0, as a rule
     bias_is_mask: bool = False  # a float mask, which is not learned
     window: tuple[int, int] | None = None
     softcap: float | None = None
@@ -148,10 +151,10 @@ class Cell:
             inputs.alibi_slopes = torch.exp2(-8 * steps / self.heads)
         if "sink" in self.mode:
             inputs.sink = randn(self.heads).float()
-        self._add_mask(inputs)
+        self.add_mask(inputs)
         return inputs
 
-    def _add_mask(self, inputs: Inputs) -> None:
+    def add_mask(self, inputs: Inputs) -> None:
         batch, queries, keys, device = self.batch, self.queries, self.keys, inputs.q.device
         positions = torch.arange(keys, device=device)
         used = torch.linspace(max(keys // 4, 1), keys, batch, device=device).long()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from benchmarks.attention.cells import Inputs
 from warpmax import _reference
+from warpmax._compact_masks import in_hidden_blocks
 
 CHECKED_QUERIES = 64
 
@@ -33,6 +34,12 @@ class _Corner:
             t if t is None else t.expand(scores)[batch, head, rows]
             for t in (inputs.hide, inputs.bias)
         )
+        ranges = inputs.ranges
+        if ranges is not None:
+            ranges = ranges.expand(*scores[:3], -1, -1)[batch, head, rows]
+        if inputs.hide_blocks is not None and inputs.block_size is not None:
+            tokens = range(scores[2])[rows], range(scores[3])
+            hide = in_hidden_blocks(inputs.hide_blocks, inputs.block_size, *tokens)
         slope, sink = (
             t if t is None else t.detach()[head, None].double()
             for t in (inputs.alibi_slopes, inputs.sink)
@@ -41,6 +48,7 @@ class _Corner:
             *(t[None, :, None] for t in self.leaves[:3]),
             causal=inputs.causal,
             hide=hide,
+            ranges=ranges,
             bias=bias if inputs.learned_bias is None else self.leaves[3],
             window=inputs.window,
             softcap=inputs.softcap,

@@ -97,6 +97,25 @@ void set_tensors(Params& params, const Given& given) {
   require(params.lse || !params.lse_residual, "lse_residual needs lse");
 }
 
+void set_compact_masks(Params& params, const Given& given) {
+  if (given.ranges.data != nullptr) {
+    require_size(given.runs, "runs", 1, attention::kMaxRuns);
+    params.ranges = {rows_of(params, given.ranges, "ranges", sizeof(int32_t), Use::kRead),
+                     given.runs};
+  }
+  if (given.hide_blocks.data == nullptr) return;
+  require(!params.ragged(), "a ragged batch takes no hide_blocks");
+  for (const auto& [side, name] :
+       {std::pair{given.block_rows, "block_rows"}, std::pair{given.block_keys, "block_keys"}}) {
+    require(side > 0 && side % attention::kBlockUnit == 0, name, " got ", side,
+            "; it takes a positive multiple of ", attention::kBlockUnit);
+  }
+  const int64_t rows = (given.queries - 1) / given.block_rows + 1;
+  params.hide_blocks = attention::HiddenBlocks::make(
+      view_of(given.hide_blocks, "hide_blocks", 1, {given.batch, given.heads, rows}),
+      given.block_rows, given.block_keys);
+}
+
 attention::Gradients gradients_of(const Params& params, const Given& given) {
   require(attention::has_scores(params),
           "the sizes give no scores; the backward pass takes at least one");
@@ -125,6 +144,7 @@ Params params_of(const Given& given, bool tokens_are_a_bound = false) {
   params.dropout = attention::Dropout::make(options.dropout_seed, options.dropout_p);
   set_packing(params, given);
   set_tensors(params, given);
+  set_compact_masks(params, given);
   return params;
 }
 

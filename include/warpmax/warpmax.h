@@ -182,6 +182,17 @@ typedef struct warpmax_attention_params {
   warpmax_tensor grad_bias; /* optional, in the working precision; added to, and may be broadcast */
   warpmax_tensor grad_sink; /* optional, as lse: one term per row */
   int32_t deterministic;
+
+  /* Optional, int32 [batch, heads, queries, runs, 2], with a row's runs adjacent. A query sees the
+   * union of its runs [begin, end), which may hold anything. In a ragged batch the rows are those
+   * of q, and keys count from their sequence's first. */
+  warpmax_tensor ranges;
+  int32_t runs; /* 1 to 8 */
+  /* Optional, [batch, heads, blocks of queries, blocks of keys] of bytes, nonzero = hidden. Not
+   * for a ragged batch. */
+  warpmax_tensor hide_blocks;
+  int64_t block_rows; /* both: multiples of 64 */
+  int64_t block_keys;
 } warpmax_attention_params;
 
 /* Both give the workspace_bytes for these parameters on the current device. */

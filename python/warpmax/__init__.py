@@ -3,6 +3,7 @@
 from . import _derivatives as _derivatives
 from . import distributed as distributed
 from . import flash_attn as flash_attn
+from . import masks as masks
 from . import megatron as megatron
 from . import raw as raw
 from . import transformers as transformers

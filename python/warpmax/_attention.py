@@ -17,6 +17,9 @@ def attention(
     *,
     scale: float | None = None,
     hide: Tensor | None = None,
+    ranges: Tensor | None = None,
+    hide_blocks: Tensor | None = None,
+    block_size: tuple[int, int] | None = None,
     bias: Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
@@ -38,6 +41,12 @@ def attention(
         k: `[B, Sk, Hk, D]`. Query head `h` reads key head `h // (H // Hk)`.
         v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 256.
         scale: `D ** -0.5` if None.
+        ranges: `[B, H, Sq, n, 2]`, int32 or int64, with `n` from 1 to 8. The first three sizes may
+            be 1. A query sees the union of its `n` runs of keys `[begin, end)`, which may be empty,
+            overlap or pass the ends. `warpmax.masks` makes the usual ones.
+        hide_blocks: Bool, broadcast to `[B, H, ceil(Sq / rows), ceil(Sk / keys)]`. It hides whole
+            blocks where it is True.
+        block_size: `(rows, keys)` of those blocks, each a multiple of 64.
         deterministic: Makes the backward pass bitwise repeatable, as the forward pass always is.
         return_lse: Also return each row's log-sum-exp `[B, H, Sq]`, from before dropout.
         return_probs: Also return the probabilities `[B, H, Sq, Sk]`, from after dropout.
@@ -54,6 +63,8 @@ def attention(
     options = {
         "scale": scale,
         "hide": hide,
+        "ranges": ranges,
+        "hide_blocks": hide_blocks,
         "bias": bias,
         "causal": causal,
         "window": window,
@@ -63,7 +74,15 @@ def attention(
         "sink": sink,
         "dropout_p": dropout_p,
     }
-    return attend(q, k, v, options, {}, deterministic, return_lse, return_probs)
+    blocks = {} if block_size is None else _block_sides(block_size)
+    return attend(q, k, v, options, blocks, deterministic, return_lse, return_probs)
+
+
+def _block_sides(block_size: tuple[int, int]) -> Arguments:
+    if not isinstance(block_size, tuple | list) or len(block_size) != 2:
+        raise TypeError(f"block_size got {block_size!r}; it takes a pair (rows, keys)")
+    rows, keys = (_arguments.integer(side, "block_size") for side in block_size)
+    return {"block_rows": rows, "block_keys": keys}
 
 
 def attention_varlen(
@@ -78,6 +97,7 @@ def attention_varlen(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     scale: float | None = None,
+    ranges: Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     align: Align = "bottom_right",
@@ -103,6 +123,8 @@ def attention_varlen(
         max_seqlen_k: The same for keys.
         seqused_q: `[B]`; shortens the sequences within their slots.
         seqused_k: The same for keys.
+        ranges: `[H, total_q, n, 2]`, where the first two sizes may be 1. Runs count from the first
+            key of their query's sequence.
 
     Returns:
         `out` of shape `[total_q, H, Dv]`, or `(out, lse)` with `lse` of shape `[H, total_q]`.
@@ -116,6 +138,7 @@ def attention_varlen(
     """
     options = {
         "scale": scale,
+        "ranges": ranges,
         "causal": causal,
         "window": window,
         "align": align,

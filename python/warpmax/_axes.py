@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 BATCH, HEADS, QUERIES, KEYS = -4, -3, -2, -1
+OWN = 0  # for a dimension that lies along none of them
 
 
 class Layout(NamedTuple):
@@ -19,7 +20,7 @@ class Layout(NamedTuple):
 
     def dims(self, rank: int) -> dict[int, int]:
         """For each axis but the keys, which dimension of a tensor of that rank lies along it."""
-        return {axis: dim for dim, axis in enumerate(self.along(rank)) if axis != KEYS}
+        return {axis: dim for dim, axis in enumerate(self.along(rank)) if axis < KEYS}
 
 
 PER_SCORE = Layout(None)

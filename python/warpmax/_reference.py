@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import Align, Window, working_type
+from ._compact_masks import in_hidden_blocks, outside_ranges
 from ._window import key_offsets, outside
 
 
@@ -19,6 +20,9 @@ def scores(
     *,
     scale: float = 1.0,
     hide: Tensor | None = None,
+    ranges: Tensor | None = None,
+    hide_blocks: Tensor | None = None,
+    block_size: tuple[int, int] | None = None,
     bias: Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
@@ -39,6 +43,10 @@ def scores(
         hidden = hidden | (bias == -torch.inf)
     if hide is not None:
         hidden = hidden | hide.bool()
+    if ranges is not None:
+        hidden = hidden | outside_ranges(ranges, 0, x.shape[-1])
+    if hide_blocks is not None and block_size is not None:
+        hidden = hidden | in_hidden_blocks(hide_blocks, block_size, *map(range, x.shape[-2:]))
     if any(bound is not None for bound in band):
         hidden = hidden | outside(band, 0, offsets())
 

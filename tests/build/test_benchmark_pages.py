@@ -9,6 +9,7 @@ from benchmarks import results
 
 NAMES = [
     "attention_contention_cuda",
+    "attention_masks_cuda",
     "attention_models_cuda",
     "attention_random_cuda",
     "loss_cpu",

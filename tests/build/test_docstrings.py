@@ -18,6 +18,7 @@ SURFACES = (
     "flash_attn.layers.rotary",
     "flash_attn.losses.cross_entropy",
     "flash_attn.ops.triton.cross_entropy",
+    "masks",
     "megatron",
     "raw",
 )

@@ -343,6 +343,21 @@ TEST(AttentionPlan, OnlyALargeCallLooksForTilesThatItsBiasHides) {
   EXPECT_FALSE(looks(4, {&data, {{1024, 0, 0, 1}}}));
 }
 
+// The bound of docs/masks.md.
+TEST(AttentionPlan, TheSummaryOfRangesGrowsWithTheTokensAlone) {
+  char data = 0;
+  for (const int64_t tokens : {1 << 12, 1 << 17, 1 << 20, 1 << 24}) {
+    Params params = dense(1, 16, 16, tokens, tokens);
+    params.ranges = {{&data, {{0, 0, 8, 8}}}, 1};
+    params.hide = {&data, {{0, 0, 0, 1}}};
+    EXPECT_LE(make_plan(params, kHopper).workspace.mask_summary, 9 * tokens);
+    const BackwardPlan plan = make_backward_plan(params, {.deterministic = true}, kHopper);
+    EXPECT_GT(plan.query_bounds, 0);
+    EXPECT_LE(plan.workspace.mask_summary + plan.query_bounds, 17 * tokens);
+    EXPECT_EQ(plan.shown_before, 4 * plan.workspace.mask_summary);
+  }
+}
+
 TEST(AttentionPlan, SomeHeadSizesDoNotPayForThePowerOfTwo) {
   for (const auto& [head, value] : {std::pair{16, 16}, {32, 32}, {80, 80}, {96, 96}, {192, 128}}) {
     EXPECT_EQ(kHeadShapes[shape_for(kHeadShapes, head, value)].head_size, head);

@@ -37,6 +37,8 @@ TEST(CErrors, NameTheArgument) {
   EXPECT_EQ(error_after([](auto& p, auto&) { p.out.row_stride = 0; }), "out got a stride of 0");
   EXPECT_EQ(error_after([&](auto& p, auto&) { p.cu_seqlens_q = memory; }),
             "one of cu_seqlens_q and cu_seqlens_k is null");
+  EXPECT_EQ(error_after([&](auto& p, auto&) { p.ranges = tensor; }), "runs got 0");
+  EXPECT_EQ(error_after([&](auto& p, auto&) { p.hide_blocks = tensor; }), "block_rows got 0");
   EXPECT_EQ(error_after([](auto&, auto& o) { o.scale = NAN; }), "scale got nan");
   EXPECT_EQ(error_after([](auto&, auto& o) { o.dropout_p = 0.5; }), "dropout_seed is null");
   EXPECT_EQ(error_after([](auto&, auto& o) { o.has_window = o.window_left = -2; }),

@@ -138,7 +138,7 @@ class CAttention : public OnGpu,
     problem.expect(out.read<__half>(), lse.read<float>(), queries, 2e-3, [](int) { return 0; });
   }
 
-  // One sequence with a key mask, a key bias, probs and a workspace.
+  // One sequence with three key masks, a key bias, probs and a workspace.
   template <class T>
   static void check_options(warpmax_dtype dtype, int queries, int keys, double tolerance,
                             bool with_backward) {
@@ -146,6 +146,14 @@ class CAttention : public OnGpu,
     const Numbers bias = random_numbers(keys);
     std::vector<uint8_t> hide(keys);
     for (int key = 0; key < keys; ++key) hide[key] = key % 5 == 1 || key / 256 == 1;
+    const std::vector<int32_t> ranges{50, keys + 9, -4, 40};
+    std::vector<uint8_t> hide_blocks(keys / 64 + 1);
+    for (size_t block = 0; block < hide_blocks.size(); ++block) hide_blocks[block] = block % 3 == 2;
+    const auto is_hidden = [&](int key) {
+      return hide[key] != 0 || (key >= 40 && key < 50) || hide_blocks[key / 64] != 0;
+    };
+    const DeviceBytes device_ranges(ranges);
+    const DeviceBytes device_hide_blocks(hide_blocks);
     const DeviceBytes q = upload<T>(problem.q);
     const DeviceBytes k = upload<T>(problem.k);
     const DeviceBytes v = upload<T>(problem.v);
@@ -175,14 +183,19 @@ class CAttention : public OnGpu,
                                     .v = {v.data(), 0, d, Problem::kKeyHeads * d},
                                     .out = {out.data(), 0, d, Problem::kHeads * d},
                                     .lse = {lse.data(), 0, queries, 1},
-                                    .probs = {probs.data(), 0, queries * keys, keys}};
+                                    .probs = {probs.data(), 0, queries * keys, keys},
+                                    .ranges = {device_ranges.data()},
+                                    .runs = 2,
+                                    .hide_blocks = {device_hide_blocks.data()},
+                                    .block_rows = 128,
+                                    .block_keys = 64};
     ASSERT_EQ(warpmax_attention_forward_workspace(&params, &params.workspace_bytes), WARPMAX_OK);
     const DeviceBytes workspace = poisoned(params.workspace_bytes);
     for (char* memory : {workspace.data(), static_cast<char*>(nullptr)}) {
       params.workspace = memory;
       ASSERT_EQ(warpmax_attention_forward(&params, nullptr), WARPMAX_OK) << warpmax_last_error();
       problem.expect(out.read<T>(), lse.read<Accumulator<T>>(), queries, tolerance,
-                     [&](int key) { return hide[key] != 0 ? -INFINITY : bias[key]; });
+                     [&](int key) { return is_hidden(key) ? -INFINITY : bias[key]; });
     }
     double total = 0;
     for (const double probability : probs.read<T>()) total += probability;

@@ -7,6 +7,7 @@ Inputs are made and results are read on the CPU, so that the tool sees few of Py
 
 import functools
 import os
+import random
 import sys
 from unittest import mock
 
@@ -14,7 +15,7 @@ import softmax_family
 import torch
 from accuracy import HALF_TYPES
 from guard_bands import differentiate
-from random_cases import TUNED_SIZES
+from random_cases import TUNED_SIZES, random_ranges
 
 import warpmax
 from warpmax import _reference
@@ -133,7 +134,12 @@ def ragged_calls(device, dtype, sizes, offsets_q, offsets_k, function=launch, lo
     grad, qkv = tokens(device, dtype, [], 340, 100 + max(longest[1], 200), 4, 2, sizes)
     packing = {"cu_seqlens_q": offsets_q.to(device), "cu_seqlens_k": offsets_k.to(device)}
     packing |= {"max_seqlen_q": longest[0], "max_seqlen_k": longest[1]}
-    for options in ({}, {"causal": True, "dropout_p": 0.1, "deterministic": True}):
+    ranges = random_ranges(random.Random(0), (1, 340), longest[1]).int().to(device)
+    for options in (
+        {},
+        {"causal": True, "dropout_p": 0.1, "deterministic": True},
+        {"ranges": ranges, "deterministic": True},
+    ):
         function(warpmax.attention_varlen, grad, **qkv, **packing, **options)
 
 
@@ -187,6 +193,18 @@ def additive_mask_calls(device, dtype):
     grad, qkv = tokens(device, dtype, [batch], 1030, 1030, 4, 2, (16, 16))
     attend = functools.partial(warpmax.attention, bias=additive_mask(device, dtype, 1030, 1030))
     launch(attend, grad, **qkv, deterministic=True)
+
+
+def compact_mask_calls(device, dtype):
+    rng = random.Random(0)
+    for queries, keys, size in ((150, 520, 64), (150, 520, 128), (70, 200, 256), (49, 49, 32), (2, 1000, 64)):
+        grad, qkv = tokens(device, dtype, [2], queries, keys, 4, 2, (size, size))
+        ranges = {"ranges": random_ranges(rng, (2, 4, queries), keys).int().to(device)}
+        hidden = mask(-(-queries // 64), -(-keys // 128), device=device)
+        blocks = {"hide_blocks": hidden, "block_size": (64, 128)}
+        for options in (ranges, blocks, ranges | blocks | {"hide": mask(keys, device=device)}):
+            for deterministic in (False, True):
+                launch(warpmax.attention, grad, **qkv, **options, deterministic=deterministic)
 
 
 def through_probs(q, k, v, **options):
@@ -253,6 +271,11 @@ GROUPS = {
     ],
     "short": [
         (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
+    ],
+    "masks": [
+        (compact_mask_calls, torch.bfloat16),
+        (on_sm80(compact_mask_calls), torch.float16),
+        (compact_mask_calls, torch.float32),
     ],
     "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [

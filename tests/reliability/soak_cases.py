@@ -8,6 +8,7 @@ Each function takes `check(function, reference, grad, arguments, unordered)`.
 """
 
 import functools
+import random
 
 import accuracy
 import attention_accuracy
@@ -23,7 +24,7 @@ from every_kernel import (
     loop_options,
     on_sm80,
 )
-from random_cases import TUNED_SIZES
+from random_cases import TUNED_SIZES, random_ranges
 
 import warpmax
 from warpmax import _reference
@@ -91,7 +92,9 @@ def _ragged(check, tokens, options):
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     used = torch.arange(longest, device=grad.device) < lengths[:, None]
 
-    def ours(q, k, v, **options):
+    def ours(q, k, v, ranges=None, **options):
+        if ranges is not None:
+            options["ranges"] = ranges.transpose(0, 1)[:, used]
         return warpmax.attention_varlen(q, k, v, offsets, offsets, longest, longest, **options)
 
     def plain(q, k, v, **options):
@@ -176,6 +179,20 @@ def additive_mask_calls(device, dtype, check):
         _dense(check, tokens, {"bias": bias, "deterministic": deterministic})
 
 
+def compact_mask_calls(device, dtype, check):
+    rng, batch = random.Random(0), max(_blocks(device) // 4, 2)
+    for size, group in ((64, 1), (128, 2), (256, 1)):
+        tokens = _tokens(device, dtype, batch, LONG, LONG, 4, 4 // group, (size, size))
+        ranges = random_ranges(rng, (batch, 4 if group > 1 else 1, LONG), LONG, 2).to(device)
+        hidden = torch.rand(batch, 4, LONG // 64 + 1, LONG // 128 + 1, device=device) > 0.4
+        blocks = {"hide_blocks": hidden, "block_size": (64, 128)}
+        for order in ({}, {"deterministic": True}):
+            _dense(check, tokens, order | {"ranges": ranges})
+            _dense(check, tokens, order | blocks)
+            _dense(check, tokens, order | blocks | {"ranges": ranges, "causal": True})
+            _ragged(check, tokens, order | {"ranges": ranges})
+
+
 def race_calls(device, dtype, check):
     """Where version 0.1.0's backward pass had races."""
     # The first: a bias, and key tiles of one step.
@@ -206,6 +223,10 @@ GROUPS = {
     "attention-sm80": [(on_sm80(_few_loops), dtype) for dtype in HALF_TYPES],
     "attention-short": [
         (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
+    ],
+    "attention-masks": [
+        (compact_mask_calls, torch.bfloat16),
+        (on_sm80(compact_mask_calls), torch.float16),
     ],
     "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],

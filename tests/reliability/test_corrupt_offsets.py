@@ -31,6 +31,8 @@ def test_any_offsets_keep_to_the_results(backend, dtype, index_type):
             arguments[f"cu_seqlens_{side}"] = integers(7)
             arguments[f"seqused_{side}"] = rng.choice([None, integers(6)])
             arguments[f"max_seqlen_{side}"] = rng.choice([70, 300, 2**40])
+        if number % 4 < 2:
+            arguments["ranges"] = integers(300 * 4).view(1, 300, 2, 2)
         grad = randn(*q.shape, device="cpu", dtype=dtype)
         deterministic = number % 2 == 0  # its blocks wait for each other, and must not hang
         run_guarded(

@@ -118,6 +118,10 @@ def check_ragged(rng, device):
 
     no_query, no_key = (padded(unused[side], side, True) for side in "qk")
     options["hide"] = no_query[:, None, :, None] | no_key[:, None, None, :]
+    if "ranges" in options:
+        of_tokens = options["ranges"].transpose(0, 1).expand(len(out), -1, -1, -1)
+        first_keys = torch.tensor([place("k", keys).start for keys in spans["k"]])
+        options["ranges"] = padded(of_tokens, "q").transpose(1, 2) + first_keys.view(-1, 1, 1, 1, 1)
     lse = padded(lse.T, "q", options.get("sink", -torch.inf)).mT
     factor = attention_factor((*lse.shape, no_key.shape[1]), options, device)
     if factor is not None:

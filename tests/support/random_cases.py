@@ -59,6 +59,35 @@ def mask(rng, shape):
     return laid_out(rng, hide.to(rng.choice([torch.bool, torch.uint8])))
 
 
+def random_ranges(rng, rows, keys, runs=None):
+    """Runs that are empty, overlap and pass the ends. Stretches of queries have nearly the same, so
+    that whole tiles are hidden or shown."""
+    runs = runs or rng.choice([1, 1, 2, 3, 8])
+    stretches = torch.arange(rows[-1]) // rng.choice([1, *[rng.randint(40, 200)] * 3])
+    begin = torch.randint(-keys // 4 - 2, keys + 2, (*rows, runs))
+    length = torch.randint(-keys // 8 - 1, keys // runs + 3, (*rows, runs))
+    ranges = torch.stack([begin, begin + length], -1)[..., stretches, :, :]
+    ranges = ranges + torch.randint(rng.choice([1, 5]), ranges.shape)
+    return ranges.to(rng.choice([torch.int32, torch.int64]))
+
+
+def _ranges_option(rng, rows, keys):
+    if not chance(rng, 0.25):
+        return {}
+    own = [size if chance(rng, 0.6) else 1 for size in rows[:-1]]
+    own.append(1 if chance(rng, 0.1) else rows[-1])
+    return {"ranges": laid_out(rng, random_ranges(rng, own, keys))}
+
+
+def _blocks_option(rng, shape):
+    if not chance(rng, 0.15):
+        return {}
+    size = tuple(64 * rng.choice([1, 1, 2, 3]) for _ in range(2))
+    counts = [-(-tokens // side) for tokens, side in zip(shape[2:], size, strict=True)]
+    hidden = random_mask(*broadcast_shape(rng, (*shape[:2], *counts)), device="cpu")
+    return {"hide_blocks": laid_out(rng, hidden), "block_size": size}
+
+
 def score_options(rng, shape, dtype, scales, without=()):
     """Mostly few at once, as the usual sets of options have code of their own."""
     batch, heads = (1, 1, 1, *shape)[-4:-2]
@@ -189,7 +218,8 @@ def dense_case(rng):
         "k": numbers(rng, (batch, keys, key_heads, size), dtype),
         "v": numbers(rng, (batch, keys, key_heads, value_size), dtype),
     }
-    return grads, tokens, _attention_options(rng, shape, dtype)
+    options = _attention_options(rng, shape, dtype)
+    return grads, tokens, options | _ranges_option(rng, shape[:3], keys) | _blocks_option(rng, shape)
 
 
 def _lse_gradient(rng, shape, dtype):
@@ -225,4 +255,6 @@ def ragged_case(rng):
         "k": packed("k", key_heads, size),
         "v": packed("k", key_heads, value_size),
     }
-    return grads, tokens, _attention_options(rng, shape, dtype, ("hide", "bias")), packing, spans
+    options = _attention_options(rng, shape, dtype, ("hide", "bias"))
+    options |= _ranges_option(rng, (heads, totals["q"]), shape[3])
+    return grads, tokens, options, packing, spans

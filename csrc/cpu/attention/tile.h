@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/attention/kernels.h"
+#include "cpu/attention/masks.h"
 #include "cpu/attention/matrix.h"
 #include "cpu/row_scores.h"
 #include "warpmax/attention/plan/dropout_mask.h"
@@ -85,12 +86,15 @@ class ScoreTile {
   // Calls step() with the products of each tile that has something visible.
   template <class Step>
   void for_each_tile(Step step) {
-    const auto [begin, end] = work_.seen_by_any();
+    const TileMasks masks(args_, work_, rows_);
+    const auto [begin, end] = masks.span();
     for (int key = begin / kWordKeys * kWordKeys; key < end; key += kTileKeys) {
       keys_ = {key, smaller(key + kTileKeys, end)};
-      if (args_.hide && mask_hides_tile()) continue;
+      if (masks.hide_all(keys_)) continue;
       read(args_.k, args_.head_size, k_);
       scores_.set_product_with_transposed(q_, k_);
+      for (int number = 0; args_.has_compact_mask() && number < rows_; ++number)
+        masks.hide_products(number, keys_, row(number));
       step();
     }
   }
@@ -151,18 +155,6 @@ class ScoreTile {
   }
 
  private:
-  bool mask_hides_tile() const {
-    const int64_t stride = args_.hide.strides.along[kKey];
-    const int rows = args_.hide.strides.along[kQuery] == 0 ? 1 : rows_;
-    for (int number = 0; number < rows; ++number) {
-      const char* hide = args_.hide.row(index(number));
-      for (int key = keys_.begin; key < keys_.end; ++key) {
-        if (hide[key * stride] == 0) return false;
-      }
-    }
-    return true;
-  }
-
   const KernelArgs& args_;
   Work work_{};
   int rows_ = 0;

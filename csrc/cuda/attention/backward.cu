@@ -15,11 +15,18 @@ cudaError_t find_row_terms(const BackwardLaunch& launch) {
                        launch.plan.head_size());
 }
 
+cudaError_t summarise(const BackwardLaunch& launch) {
+  const auto& [args, plan, stream] = launch;
+  if (args.query_bounds)
+    WARPMAX_TRY(cudaMemsetAsync(args.query_bounds.data, 0, plan.query_bounds, stream));
+  return summarise_mask({args, plan, stream}, args.shown_before, args.query_bounds);
+}
+
 template <class T>
 cudaError_t run_tiled(const BackwardLaunch& launch) {
   const auto& [args, plan, stream] = launch;
   WARPMAX_TRY(find_row_terms<T>(launch));
-  WARPMAX_TRY(summarise_mask({args, plan, stream}, args.shown_before));
+  WARPMAX_TRY(summarise(launch));
   WARPMAX_TRY(launch_half<T>(launch));
   if (args.partial_dk) {
     const dim3 grid(plan.key_order.items() / plan.step_splits, plan.tile.keys / kSummedKeys, 2);
@@ -38,6 +45,7 @@ cudaError_t run(const Params& params, const Gradients& grad, const BackwardPlan&
     WARPMAX_TRY(plan.kernel == Kernel::kShort ? launch_half<T>(launch) : run_tiled<T>(launch));
   } else {
     WARPMAX_TRY(find_row_terms<T>(launch));
+    WARPMAX_TRY(summarise(launch));
     WARPMAX_TRY(launch_generic<T>(launch));
   }
   if (plan.dbias_splits == 0) return cudaSuccess;

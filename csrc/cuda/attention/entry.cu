@@ -18,6 +18,7 @@ __global__ void clear_counter_kernel(uint32_t* counter) {
 template <class T>
 cudaError_t attend(const Launch& launch) {
   if constexpr (sizeof(T) > 2) {
+    WARPMAX_TRY(summarise_mask(launch));
     return launch_generic<T>(launch);
   } else {
     const KernelArgs& args = launch.args;
@@ -48,24 +49,28 @@ cudaError_t run(const Params& params, const Plan& plan, char* workspace, cudaStr
 
 }  // namespace
 
-cudaError_t summarise_mask(const Launch& launch, int* shown_before) {
+cudaError_t summarise_mask(const Launch& launch, int* shown_before, const View& query_bounds) {
   const auto& [args, plan, stream] = launch;
   if (!args.mask_summary) return cudaSuccess;
   const SummaryShape& shape = plan.summary;
   const int plane_tiles = larger(plan.order.tiles, shape.size[kKey]);
   const int64_t token_tiles = args.size[kBatch] * args.size[kHead] * plane_tiles;
-  if (larger(shape.tiles(), shape.has_bias ? token_tiles : 0) > INT32_MAX)
+  const bool reads_matrices = args.hide || shape.has_bias;
+  if (larger(reads_matrices ? shape.tiles() : shape.rows(), shape.has_bias ? token_tiles : 0) >
+      INT32_MAX)
     return cudaErrorInvalidConfiguration;
   const auto run = [&](auto kernel, int64_t blocks, const auto&... arguments) {
     return launch_kernel(kernel, Grid::starting_early(launch.plan, blocks), kSummaryThreads, 0,
                          launch.stream, arguments...);
   };
-  WARPMAX_TRY(run(summarise_mask_kernel, shape.tiles(), args, shape));
+  const int64_t warp_to_a_row = ceil_div(shape.rows() * kLanes, kSummaryThreads);
+  if (shape.has_spans)
+    WARPMAX_TRY(run(summarise_compact_masks_kernel, warp_to_a_row, args, shape, query_bounds));
+  if (reads_matrices) WARPMAX_TRY(run(summarise_mask_kernel, shape.tiles(), args, shape));
   if (shape.has_bias)
     WARPMAX_TRY(run(check_faint_tiles_kernel, token_tiles, args, shape, plane_tiles));
   if (shown_before == nullptr) return cudaSuccess;
-  return run(link_shown_tiles_kernel, ceil_div(shape.rows() * kLanes, kSummaryThreads),
-             reinterpret_cast<const uint8_t*>(args.mask_summary.data), shape, shown_before);
+  return run(link_shown_tiles_kernel, warp_to_a_row, args, shape, shown_before);
 }
 
 cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream) {

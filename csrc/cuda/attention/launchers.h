@@ -53,8 +53,9 @@ cudaError_t launch_probs(const Launch& launch);
 template <class T>
 cudaError_t launch_bias_gradient(const BackwardLaunch& launch);
 
-// Does nothing if the plan has no summary. `shown_before` is optional.
-cudaError_t summarise_mask(const Launch& launch, int* shown_before = nullptr);
+// Does nothing if the plan has no summary. The backward pass's two tables are optional.
+cudaError_t summarise_mask(const Launch& launch, int* shown_before = nullptr,
+                           const View& query_bounds = {});
 cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream);
 
 // `bytes` must be the same in every launch of a kernel.

@@ -87,6 +87,26 @@ attention::Packing packing_of(PackedSide& side, const Tensor& tokens) {
 
 View rows_of(const Tensor& tensor) { return view_of(tensor, {kQuery, kHead, kBatch}); }
 
+// The kernels take a row's runs as adjacent pairs of int32. A copy replaces the one in `options`.
+attention::Ranges ranges_of(Values& options) {
+  if (!options.has("ranges")) return {};
+  Tensor ranges = options.tensor("ranges");
+  const int64_t runs = ranges.size(-2);
+  if (ranges.scalar_type() != at::kInt || ranges.stride(-1) != 1 ||
+      (runs > 1 && ranges.stride(-2) != 2)) {
+    ranges = unexpanded(ranges, ranges.dim() - 2).clamp(0, INT32_MAX).to(at::kInt).contiguous();
+    options.set("ranges", ranges);
+  }
+  return {scores_of(ranges.select(-1, 0)), static_cast<int>(runs)};
+}
+
+attention::HiddenBlocks hidden_blocks_of(const Values& options) {
+  if (!options.has("hide_blocks")) return {};
+  return attention::HiddenBlocks::make(scores_of(options.tensor("hide_blocks")),
+                                       options["block_rows"].toSymInt().expect_int(),
+                                       options["block_keys"].toSymInt().expect_int());
+}
+
 // A result, or a stand-in for it with the padded rows that the kernels write.
 class PaddedResult {
  public:
@@ -189,6 +209,8 @@ AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArra
   set_options(params_, options_, type, [](View& view, const Tensor& tensor, int lacking) {
     view = lacking == 0 ? scores_of(tensor) : view_of(tensor, {kHead, kBatch});
   });
+  params_.ranges = ranges_of(options_);
+  params_.hide_blocks = hidden_blocks_of(options_);
   params_.window = window_of(options_);
   params_.dropout = attention::Dropout::make(seed_of(options_), dropout_p_of(options_));
   if (params_.dropout.seed != nullptr && options_.has("dropout_scale"))

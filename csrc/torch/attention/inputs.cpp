@@ -1,5 +1,6 @@
 #include "attention/inputs.h"
 
+#include "attention/compact_masks.h"
 #include "checks.h"
 #include "warpmax/attention/plan/params.h"
 
@@ -59,6 +60,13 @@ void check_side(const PackedSide& side, const std::string& letter, const Tensor&
 
 }  // namespace
 
+c10::SymDimVector rows_shape(const Tensor& q) {
+  c10::SymDimVector shape(q.sym_sizes());
+  shape.pop_back();
+  std::swap(shape.end()[-1], shape.end()[-2]);
+  return shape;
+}
+
 AttentionInputs::AttentionInputs(const Values& arguments)
     : q(arguments.tensor("q")),
       k(arguments.tensor("k")),
@@ -92,13 +100,16 @@ c10::SymDimVector AttentionInputs::check(const Values& options) const {
     check_integers(queries.offsets, "cu_seqlens_q", q);
     TORCH_CHECK_VALUE(keys.offsets.defined() && !options.has("hide") && !options.has("bias"),
                       "a ragged batch takes cu_seqlens_k, and neither hide nor bias");
+    TORCH_CHECK_VALUE(!options.has("hide_blocks"), "a ragged batch takes no hide_blocks");
     shape = {queries.offsets.sym_size(0) - 1, heads, queries.longest, keys.longest};
     check_side(queries, "q", q, shape[0]);
     check_side(keys, "k", q, shape[0]);
   } else {
     shape = {q.sym_size(0), heads, q.sym_size(1), k.sym_size(1)};
   }
-  check_options(options, {shape, q.scalar_type(), q.device()});
+  const ScoresLike scores{shape, q.scalar_type(), q.device()};
+  check_options(options, scores);
+  check_compact_masks(options, scores, rows_shape(q));
   return shape;
 }
 

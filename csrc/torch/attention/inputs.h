@@ -12,6 +12,9 @@ struct PackedSide {
   c10::SymInt longest;
 };
 
+// Of `lse`: a number for each row of the scores.
+c10::SymDimVector rows_shape(const Tensor& q);
+
 struct AttentionInputs {
   Tensor q;
   Tensor k;

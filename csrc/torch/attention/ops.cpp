@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "attention/call.h"
+#include "attention/compact_masks.h"
 #include "autograd_node.h"
 #include "back_end.h"
 #include "checks.h"
@@ -39,13 +40,6 @@ Tensor allocate_out(const Tensor& q, const Tensor& v, const c10::IValue& order) 
     stride *= shape[*dim];
   }
   return at::empty_strided_symint(shape, strides, q.options());
-}
-
-c10::SymDimVector rows_shape(const Tensor& q) {
-  c10::SymDimVector shape(q.sym_sizes());
-  shape.pop_back();
-  std::swap(shape.end()[-1], shape.end()[-2]);
-  return shape;
 }
 
 Tensor allocate_rows(const Tensor& q) {
@@ -172,7 +166,8 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
       "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
       "Tensor? seqused_q, Tensor? seqused_k, SymInt max_seqlen_q, SymInt max_seqlen_k" +
       first_options_schema() + ", bool deterministic, ";
-  const std::string later = ", float? dropout_scale=None" + later_options_schema();
+  const std::string later =
+      std::string(", float? dropout_scale=None") + kCompactMasksSchema + later_options_schema();
   Op::define(library, "attention",
              inputs + "bool wants_lse, bool wants_probs, int[]? out_order=None" + later,
              {"out", "lse", "lse_residual", "probs"}, attention_op,

@@ -58,18 +58,22 @@ struct FragmentBits {
 
   // Sets the bits whose columns lie outside their row's range.
   WARPMAX_INLINE constexpr void set_outside(int lane, KeyRange<int> upper, KeyRange<int> lower) {
-    static_assert(kWords <= 2);
-    const uint32_t rows[2] = {outside(lane, upper), outside(lane, lower)};
-    word[0] |= (rows[0] & 0xFFFF) | rows[1] << 16;
-    if constexpr (kWords == 2) word[1] |= rows[0] >> 16 | (rows[1] & 0xFFFF0000);
+    set_rows(outside(lane, upper), outside(lane, lower));
   }
 
- private:
   // A bit for each of a row's elements.
   static WARPMAX_INLINE constexpr uint32_t outside(int lane, KeyRange<int> range) {
     return before(range.begin - lane_column(lane)) | ~before(range.end - lane_column(lane));
   }
 
+  // Sets those of both rows, as outside() gives them.
+  WARPMAX_INLINE constexpr void set_rows(uint32_t upper, uint32_t lower) {
+    static_assert(kWords <= 2);
+    word[0] |= (upper & 0xFFFF) | lower << 16;
+    if constexpr (kWords == 2) word[1] |= upper >> 16 | (lower & 0xFFFF0000);
+  }
+
+ private:
   static WARPMAX_INLINE constexpr uint32_t before(int column) {
     const int elements = (column >> 3) * 2 + smaller(column & 7, 2);
     return ~static_cast<uint32_t>(~uint64_t{0} << clamped(elements, 0, 32));

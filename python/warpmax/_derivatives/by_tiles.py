@@ -26,6 +26,7 @@ OUTPUTS = ("out", "lse", "probs")
 # The op's arguments are named for an output or an input, after one of these. The directions are
 # stacked, so that one schema serves every order.
 GRADS, DIRECTIONS = "grad_", "along_"
+_SCORE_RULES = [name for name in OPTIONS if name not in ("hide", "ranges", "hide_blocks")]
 
 
 def with_prefix(prefix: str, tensors: Tensors) -> Tensors:
@@ -92,13 +93,13 @@ def _attend(point: Arguments, tile: Tile, inputs: Tensors, outputs: set[str]) ->
     """Its `lse` is right only up to a constant, which no derivative sees."""
     options: Arguments = {
         name: tile.part(name, value) if isinstance(value, Tensor) else value
-        for name, value in among(point, list(OPTIONS)).items()
+        for name, value in among(point, _SCORE_RULES).items()
     } | inputs
     q, k, v, sink = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("sink", None)
     window = options.pop("left", None), options.pop("right", None)
     has_dropout = options.pop("dropout_p")
     score = _reference.scores(
-        _reference.products(q, k), window=window, align=tile.diagonal, **options
+        _reference.products(q, k), hide=tile.hidden(point), window=window, align=tile.diagonal, **options
     )
 
     probs = _reference.probabilities(score, sink)

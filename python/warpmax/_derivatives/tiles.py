@@ -1,11 +1,14 @@
 """An attention call cut into tiles, each some queries with all the keys that they may see."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from .._compact_masks import in_hidden_blocks, outside_ranges
 from .._ops.options import LAYOUTS, Arguments
 
 # A tile's derivative holds a few dozen tensors of this many numbers.
@@ -41,8 +44,29 @@ class Tile(NamedTuple):
             return tensor[first, heads, _among(self.sequences.queries, queries)]
         if name == "probs":
             return tensor[self.scores]
-        axes = zip(LAYOUTS[name].along(tensor.dim()), tensor.shape, strict=True)
-        return tensor[tuple(slice(None) if size == 1 else self.scores[at] for at, size in axes)]
+        return _narrowed(tensor, (self.scores[at] for at in LAYOUTS[name].along(tensor.dim())))
+
+    def hidden(self, arguments: Arguments) -> Tensor | None:
+        """What `hide`, `ranges` and `hide_blocks` hide of its scores."""
+        batch, heads, queries, keys = self.scores
+        masks = [self.part("hide", arguments["hide"]).bool()] if "hide" in arguments else []
+        if "ranges" in arguments:
+            ranges = arguments["ranges"][None] if self.is_ragged else arguments["ranges"]
+            rows = _narrowed(ranges, (batch, heads, _among(self.sequences.queries, queries)))
+            masks.append(outside_ranges(rows, keys.start, keys.stop))
+        if "hide_blocks" in arguments:
+            blocks = arguments["hide_blocks"]
+            planes = _narrowed(blocks[(None,) * (4 - blocks.dim())], (batch, heads))
+            size = arguments["block_rows"], arguments["block_keys"]
+            tokens = (range(part.start, part.stop) for part in (queries, keys))
+            masks.append(in_hidden_blocks(planes, size, *tokens))
+        return functools.reduce(torch.logical_or, masks) if masks else None
+
+
+def _narrowed(tensor: Tensor, parts: Iterable[slice]) -> Tensor:
+    """Along its first dimensions, but for those that are broadcast."""
+    pairs = zip(parts, tensor.shape, strict=False)
+    return tensor[tuple(slice(None) if size == 1 else part for part, size in pairs)]
 
 
 def _among(tokens: range, part: slice) -> slice:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _arguments
-from .._axes import BATCH, HEADS, PER_SCORE, Layout
+from .._axes import BATCH, HEADS, OWN, PER_SCORE, QUERIES, Layout
 from .._seeds import draw_seed
 
 Arguments = dict[str, Any]  # of an op, by name; None is the same as absent
@@ -37,6 +37,9 @@ OPTIONS = {
     "right": Option(_window_bound, Layout(numbers_queries=True)),
     "sink": Option(layout=Layout((HEADS,))),
     "dropout_p": Option(_arguments.number),
+    # Attention's alone.
+    "ranges": Option(layout=Layout((BATCH, HEADS, QUERIES, OWN, OWN))),
+    "hide_blocks": Option(layout=PER_SCORE),
 }
 LAYOUTS = {name: option.layout for name, option in OPTIONS.items()}
 _NEVER_NONE = {"scale", "dropout_p", "causal", "align"}

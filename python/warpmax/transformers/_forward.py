@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
-from .._arguments import Align, Window
 from .._attention import attention, attention_varlen
 from .._context_parallel import refuse_context_parallelism
 from .._sdpa import hidden_by
@@ -15,11 +14,11 @@ from ._causal_flag import flag_counts_in_layer
 from ._mask import Documents, Mask
 from ._packing import (
     attends_over_text,
-    check_counts_padding,
     given_documents,
     in_every_row,
     marking_positions,
     packed_by,
+    parted_by,
     shared_by_layers,
 )
 from ._refusals import layer_uses, refuse_what_is_not_served
@@ -67,14 +66,12 @@ def attention_forward(
     bias = None if position_bias is None else kernel_bias(position_bias, q)
     head_sinks, row_sinks = split_sinks(sinks, q)
 
-    window: Window = (None, None)
-    align: Align = "bottom_right"
-    hide = None
     is_own = offsets_of_each_row or "cu_seq_lens_q" in uses.passed or attends_over_text(module)
     given = given_documents(others, q, k) if is_own else None
     if given is not None and offsets_of_each_row and batch > 1:
         given = in_every_row(given, batch, queries)
     documents = given
+    shape = (batch, 1, queries, keys)
     has_no_mask = attention_mask is None
     if attention_mask is None:
         if is_causal is None:
@@ -89,11 +86,11 @@ def attention_forward(
         if positions is not None:
             mask = shared_by_layers(mask, positions, module) if has_no_mask else mask
             mask = packed_by(positions, mask)
-        window, align, hide = mask.window, mask.align, mask.hide
         documents = documents or mask.documents
     elif attention_mask.dtype == torch.bool:
-        hide = hidden_by(attention_mask)
+        mask = Mask(shape, q.dtype, q.device, hide=hidden_by(attention_mask))
     elif attention_mask.is_floating_point():
+        mask = Mask(shape, q.dtype, q.device)
         added = attention_mask if bias is None else attention_mask + bias
         bias = added if added.dtype in (q.dtype, torch.float32) else added.float()
     else:
@@ -111,15 +108,15 @@ def attention_forward(
         "deterministic": bool(deterministic),
         "return_lse": row_sinks is not None,
     }
-    if documents is not None and hide is None and bias is None and not wants_maps:
-        out, lse, maps = _attend_within(documents, q, k, v, window=window, **options)
+    is_band = mask.hide is None and mask.ranges is None
+    if documents is not None and is_band and bias is None and not wants_maps:
+        out, lse, maps = _attend_within(documents, q, k, v, window=mask.window, **options)
     else:
-        if given is not None and hide is not None:
-            check_counts_padding(given, batch * queries)
-        if documents is not None:
-            apart = documents.hidden(batch, queries, keys, window)
-            window, hide = (None, None), apart if hide is None else apart | hide
-        rules = {"hide": hide, "bias": bias, "window": window, "align": align}
+        rules: dict[str, Any] = {"hide": mask.hide, "bias": bias}
+        if documents is None:
+            rules |= {"ranges": mask.ranges, "window": mask.window, "align": mask.align}
+        else:
+            rules["ranges"] = parted_by(documents, mask, (batch, queries, keys))
         out, lse, maps = _attend(q, k, v, return_probs=wants_maps, **rules, **options)
     if row_sinks is None or lse is None:
         return out, maps
@@ -166,7 +163,7 @@ def _fits(mask: Mask, batch: int, queries: int, keys: int) -> bool:
     """Whether `mask` was made for these scores. Raises if not, unless it serves them as well."""
     mask_batch, _, mask_queries, mask_keys = mask.shape
     # A mask of padding alone has equal rows, and some models use it for other queries.
-    any_queries = mask.window == (None, None) and mask.documents is None
+    any_queries = mask.window == (None, None) and mask.documents is None and mask.ranges is None
     any_keys = any_queries and mask.hide is None
     if (mask_keys != keys and not any_keys) or (mask_queries != queries and not any_queries):
         raise ValueError(

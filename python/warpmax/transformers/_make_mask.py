@@ -13,12 +13,12 @@ from .._arguments import Align, Window
 from .._sdpa import hidden_by
 from ._causal_flag import flag_counts_in_model
 from ._mask import Mask
+from ._overlays import ALL_OF, as_ranges
 from ._packing import documents_of
 
 MaskFunction = Callable[..., Any]
 
-# transformers composes masks from closures, and all that one factory makes share their code.
-_ALL_OF = masking_utils.and_masks().__code__
+# The code of the closures that ALL_OF may hold.
 _RECENT = masking_utils.sliding_window_overlay(1).__code__
 _NEARBY = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _SAME_DOCUMENT = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
@@ -78,19 +78,22 @@ def make_mask(
         if attention_mask is None and q_length == kv_length and not is_tracing(rule.document_ids):
             return Mask(shape, dtype, device, *band, documents=documents_of(rule.document_ids))
 
-    keep = masking_utils.sdpa_mask(
-        batch_size=batch_size,
-        q_length=q_length,
-        kv_length=kv_length,
-        q_offset=q_offset,
-        kv_offset=kv_offset,
-        mask_function=mask_function,
-        attention_mask=attention_mask,
-        allow_is_causal_skip=False,
-        use_vmap=use_vmap,
-        device=device,
-    )
-    mask = Mask(shape, dtype, device, hide=hidden_by(keep))
+    description: dict[str, Any] = {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "use_vmap": use_vmap,
+        "device": device,
+    }
+    if (ranges := as_ranges(description)) is not None:
+        hide = _padding(attention_mask, kv_offset, kv_length)
+    else:
+        description |= {"attention_mask": attention_mask, "allow_is_causal_skip": False}
+        hide = hidden_by(masking_utils.sdpa_mask(**description))
+    mask = Mask(shape, dtype, device, hide=hide, ranges=ranges)
     mask.may_be_packed = may_be_packed
     return mask
 
@@ -109,7 +112,7 @@ def _is_fresh(
 
 
 def _recognised(function: Any) -> _Rule | None:
-    """None for what only a matrix can hold, such as chunks or a model's own overlay."""
+    """None for what is more than a band and documents, such as chunks or a model's own overlay."""
     if function is masking_utils.causal_mask_function:
         return _Rule(right=0)
     if function is masking_utils.bidirectional_mask_function:
@@ -123,7 +126,7 @@ def _recognised(function: Any) -> _Rule | None:
         if rule is None or rule.document_ids is not None or rule.positions is not None:
             return None
         return rule._replace(positions=names["position_ids"])
-    if code not in (_ALL_OF, _RECENT, _NEARBY, _SAME_DOCUMENT):
+    if code not in (ALL_OF, _RECENT, _NEARBY, _SAME_DOCUMENT):
         return None
     captured = function.__closure__[0].cell_contents
     if code is _RECENT:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from .._arguments import Align, Window
+from .._compact_masks import outside_ranges
 from .._window import diagonal_keys, outside
 
 
@@ -24,18 +26,23 @@ class Documents(NamedTuple):
     def to(self, device: torch.device) -> "Documents":
         return Documents(self.offsets_q.to(device), self.offsets_k.to(device), *self[2:])
 
-    def hidden(self, batch: int, queries: int, keys: int, window: Window) -> Tensor:
-        """`[B, 1, Sq, Sk]`: what lies in another document, or outside `window` in its own."""
-        query_documents, query_places = _located(self.offsets_q, (batch, 1, queries, 1))
-        key_documents, key_places = _located(self.offsets_k, (batch, 1, 1, keys))
-        return (query_documents != key_documents) | outside(window, query_places, key_places)
-
-
-def _located(offsets: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Each token's document, and its place counted from that document's end."""
-    tokens = torch.arange(torch.Size(shape).numel(), device=offsets.device).view(shape)
-    documents = torch.bucketize(tokens, offsets, right=True)
-    return documents, tokens - offsets[documents.clamp_max(len(offsets) - 1)]
+    def ranges(self, batch: int, queries: int, keys: int, window: Window) -> Tensor:
+        """`[B, 1, Sq, 1, 2]`: what `window` shows each query of its own document."""
+        device = self.offsets_q.device
+        rows = torch.arange(batch, device=device)[:, None]
+        tokens = rows * queries + torch.arange(queries, device=device)
+        # Tokens before the first offset, and behind the last, are documents too.
+        after = torch.bucketize(tokens, self.offsets_q.contiguous(), right=True)
+        begin = pad(self.offsets_k, (1, 0))[after]
+        end = torch.cat([self.offsets_k, self.offsets_k.new_full((1,), batch * keys)])[after]
+        diagonal = tokens + (self.offsets_k - self.offsets_q)[after.clamp_max(len(self.offsets_q) - 1)]
+        left, right = window
+        if left is not None:
+            begin = begin.maximum(diagonal - left)
+        if right is not None:
+            end = end.minimum(diagonal + right + 1)
+        in_row = torch.stack([begin - rows * keys, end - rows * keys], -1)
+        return in_row.clamp(0, keys).int()[:, None, :, None]
 
 
 def _on_the_matrix(name: str) -> Callable[..., Any]:
@@ -43,7 +50,7 @@ def _on_the_matrix(name: str) -> Callable[..., Any]:
 
 
 class Mask:
-    """What `window`, `align`, `hide` and `documents` hide of the scores `[B, 1, Sq, Sk]`.
+    """What `window`, `align`, `hide`, `ranges` and `documents` hide of the scores `[B, 1, Sq, Sk]`.
 
     Some models add the mask to their own scores, or edit it. To them it acts as the matrix that
     `attn_implementation="eager"` would have built, the one form that every model reads rightly.
@@ -59,6 +66,7 @@ class Mask:
         window: Window = (None, None),
         align: Align = "bottom_right",
         hide: Tensor | None = None,
+        ranges: Tensor | None = None,
         documents: Documents | None = None,
     ) -> None:
         self.shape = shape
@@ -67,11 +75,14 @@ class Mask:
         self.window = window
         self.align = align
         self.hide = hide
+        self.ranges = ranges
         self.documents = documents
         # Whether `position_ids` may mark documents; a tensor where only the device knows.
         self.may_be_packed: bool | Tensor = False
         # Kept by `packed_by` for the next layer, with the positions and their version.
         self.packed: tuple[Tensor, int | None, Mask] | None = None
+        # The same for `parted_by`, with the offsets.
+        self.parted: tuple[Documents, list[int | None], Tensor] | None = None
         self._matrix: Tensor | None = None
 
     def dim(self) -> int:
@@ -85,8 +96,9 @@ class Mask:
         if target.device == self.device:
             return self
         moved = copy.copy(self)
-        moved.device, moved.packed = target.device, None
+        moved.device, moved.packed, moved.parted = target.device, None, None
         moved.hide = None if self.hide is None else self.hide.to(target.device)
+        moved.ranges = None if self.ranges is None else self.ranges.to(target.device)
         moved.documents = None if self.documents is None else self.documents.to(target.device)
         if isinstance(self.may_be_packed, Tensor):
             moved.may_be_packed = self.may_be_packed.to(target.device)
@@ -112,10 +124,12 @@ class Mask:
     def _hidden(self) -> Tensor:
         batch, _, queries, keys = self.shape
         if self.documents is not None:
-            hidden = self.documents.hidden(batch, queries, keys, self.window)
+            hidden = outside_ranges(self.documents.ranges(batch, queries, keys, self.window), 0, keys)
         else:
             diagonal = diagonal_keys(queries, keys, self.align, self.device)
             hidden = outside(self.window, diagonal, torch.arange(keys, device=self.device))
+        if self.ranges is not None:
+            hidden = hidden | outside_ranges(self.ranges, 0, keys)
         return hidden if self.hide is None else hidden | self.hide
 
     @classmethod

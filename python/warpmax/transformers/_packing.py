@@ -1,5 +1,6 @@
 """Finding the documents of a batch, from their offsets or from `position_ids`."""
 
+import operator
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedConfig
 from transformers.utils.import_utils import is_tracing
 
+from .. import masks
+from .._compact_masks import within
 from ._mask import Documents, Mask
 
 # By `position_ids`: what `shared_by_layers` made, and the layers that have had it.
@@ -48,7 +51,7 @@ def in_every_row(documents: Documents, batch: int, tokens: int) -> Documents:
     return documents._replace(offsets_q=offsets, offsets_k=offsets)
 
 
-def check_counts_padding(documents: Documents, tokens: int) -> None:
+def _check_counts_padding(documents: Documents, tokens: int) -> None:
     """flash-attn's offsets leave the padding out, and would part the wrong tokens."""
     if not is_tracing(documents.offsets_q) and (last := int(documents.offsets_q[-1])) != tokens:
         raise ValueError(
@@ -100,19 +103,38 @@ def packed_by(positions: Tensor, mask: Mask) -> Mask:
     if starts.dim() == 3:  # an image's rows start again within a document, but not all axes at once
         starts = starts.all(0)
     ids = (starts.to(mask.device) & mask.may_be_packed).cumsum(1).expand(batch, -1)
-    packed = Mask(mask.shape, mask.dtype, mask.device, mask.window, mask.align, mask.hide)
+    packed = Mask(mask.shape, mask.dtype, mask.device, mask.window, mask.align, mask.hide, mask.ranges)
     tracing = is_tracing(ids)
     if tracing or not torch.equal(ids[:, 0], ids[:, -1]):
-        if tracing or mask.hide is not None:
+        if tracing or mask.hide is not None or mask.ranges is not None:
             # Any further keys are a static cache's empty slots, or those of a row not packed.
             key_ids = torch.cat([ids, ids[:, -1:].expand(-1, keys - queries)], 1)
-            apart = ids[:, None, :, None] != key_ids[:, None, None, :]
-            packed.hide = apart if mask.hide is None else apart | mask.hide
+            packed.ranges = within(mask.ranges, masks.documents(key_ids)[:, :, :queries])
         else:
             packed.documents = documents_of(ids)
     if not tracing:  # a compiled checkpoint may not write to what lies outside it
         mask.packed = positions, _version(positions), packed
     return packed
+
+
+def parted_by(documents: Documents, mask: Mask, shape: tuple[int, int, int]) -> Tensor:
+    """As ranges, what `mask` shows of each query's document but for its `hide`.
+
+    `shape` has the layer's batch, queries and keys. The first layer finds them for all.
+    """
+    offsets = documents[:2]
+    tracing = is_tracing(documents.offsets_q)
+    state = [] if tracing else [*map(_version, offsets), *shape]
+    if mask.parted is not None and not tracing:
+        earlier, earlier_state, ranges = mask.parted
+        if all(map(operator.is_, earlier[:2], offsets)) and earlier_state == state:
+            return ranges
+    if mask.hide is not None or mask.ranges is not None:
+        _check_counts_padding(documents, shape[0] * shape[1])
+    ranges = within(mask.ranges, documents.ranges(*shape, mask.window))
+    if not tracing:
+        mask.parted = documents, state, ranges
+    return ranges
 
 
 def _version(tensor: Tensor) -> int | None:

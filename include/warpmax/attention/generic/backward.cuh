@@ -89,6 +89,7 @@ __global__ void __launch_bounds__(kThreads) dkv_kernel(const __grid_constant__ B
   const int column = blockIdx.y * kGenericValueColumns;
   KeyWork item;
   if (column >= features || !find_key_work(args, blockIdx.x, item)) return;
+  narrow_to_masks(args, item);
 
   Fragment<double, kGenericValueColumns> sums{};
   QueryStep step{item.work};

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) probs_kernel(const __grid_constant__
   const int first_row = warp_index() * kWarpRows;
   const int lane = lane_index();
   const KeyRange<int> seen = work.seen_by_any();
-  const uint32_t flags = KeyTile::kCutByBand | (args.hide ? KeyTile::kCutByMask : 0);
+  const uint32_t flags = KeyTile::kCutByBand | (args.is_masked ? KeyTile::kCutByMask : 0);
 
   OnlineSoftmax<Acc> softmax;
   RowStats<Acc> stats[2] = {};

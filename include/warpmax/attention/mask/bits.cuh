@@ -1,4 +1,4 @@
-// From the bytes of `hide` to a bit for each score of a fragment.
+// From a call's masks to a bit for each score of a fragment, set where it is hidden.
 #pragma once
 
 #include "warpmax/attention/schedule/work.h"
@@ -24,7 +24,7 @@ WARPMAX_DEVICE uint32_t append_bits(uint32_t bits, uint4 bytes) {
 
 // A lane reads 16 adjacent keys of both its rows, and its quad then deals out the bits.
 template <int kKeys>
-WARPMAX_DEVICE FragmentBits<kKeys> read_mask(const KernelArgs& args, const Work& work,
+WARPMAX_DEVICE FragmentBits<kKeys> read_hide(const KernelArgs& args, const Work& work,
                                              int first_row, int tile_key) {
   constexpr int kWords = FragmentBits<kKeys>::kWords;
   const int lane = fresh_lane_index();
@@ -64,6 +64,49 @@ WARPMAX_DEVICE FragmentBits<kKeys> read_mask(const KernelArgs& args, const Work&
       bits.word[w] |= ((pairs | pairs >> 6) & 0x000F000F) << (4 * reader);
     }
   }
+  return bits;
+}
+
+template <int kKeys>
+WARPMAX_DEVICE void add_ranges(const KernelArgs& args, const Work& work, int first_row,
+                               int tile_key, FragmentBits<kKeys>& bits) {
+  WARPMAX_NO_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const int lane = fresh_lane_index();
+    const KeyRange<int>* runs =
+        args.ranges.of(work.token(work.row(args, first_row + lane_row(lane, r)).index));
+    const auto in_tile = [&](const int* key) { return larger(__ldg(key), 0) - tile_key; };
+    uint32_t unseen = ~0U;
+    WARPMAX_NO_UNROLL
+    for (int run = 0; run < args.ranges.runs; ++run)
+      unseen &= bits.outside(lane, {in_tile(&runs[run].begin), in_tile(&runs[run].end)});
+    bits.set_rows(r == 0 ? unseen : 0, r == 0 ? 0 : unseen);
+  }
+}
+
+// A word's keys lie in one block.
+template <int kKeys>
+WARPMAX_DEVICE void add_hidden_blocks(const KernelArgs& args, const Work& work, int first_row,
+                                      int tile_key, FragmentBits<kKeys>& bits) {
+  static_assert(kBlockUnit % kWordKeys == 0);
+  WARPMAX_NO_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const RowIndex<int> row = work.row(args, first_row + lane_row(fresh_lane_index(), r)).index;
+    WARPMAX_UNROLL
+    for (int w = 0; w < bits.kWords; ++w) {
+      if (args.hide_blocks.hides(row, smaller(tile_key + w * kWordKeys, work.keys.length - 1)))
+        bits.word[w] |= 0xFFFFU << 16 * r;
+    }
+  }
+}
+
+template <int kKeys>
+WARPMAX_DEVICE FragmentBits<kKeys> read_mask(const KernelArgs& args, const Work& work,
+                                             int first_row, int tile_key) {
+  FragmentBits<kKeys> bits{};
+  if (args.hide) bits = read_hide<kKeys>(args, work, first_row, tile_key);
+  if (args.ranges) add_ranges(args, work, first_row, tile_key, bits);
+  if (args.hide_blocks) add_hidden_blocks(args, work, first_row, tile_key, bits);
   return bits;
 }
 

@@ -4,6 +4,7 @@
 
 #include "warpmax/attention/mask/additive.cuh"
 #include "warpmax/attention/mask/bits.cuh"
+#include "warpmax/attention/mask/compact.cuh"
 
 namespace warpmax::attention {
 
@@ -37,31 +38,32 @@ WARPMAX_DEVICE int summarise_hide(const KernelArgs& args, const char* corner, in
          (__syncthreads_or(hidden != 0) ? kHidesSome : 0);
 }
 
-// A block to a tile.
+// A block to a cell. Where there is a compact mask, this follows its summary and adds `hide` to it.
 __global__ void __launch_bounds__(kSummaryThreads)
     summarise_mask_kernel(const __grid_constant__ KernelArgs args, const SummaryShape shape) {
   ptx::await_last_kernel();
   if (blockIdx.x == 0 && threadIdx.x == 0 && args.counter != nullptr) *args.counter = 0;
-  uint32_t digits = blockIdx.x;
-  int index[kAxes];
-  WARPMAX_UNROLL
-  for (int axis = kKey; axis >= kBatch; --axis) {
-    index[axis] = digits % static_cast<uint32_t>(shape.size[axis]);
-    digits /= static_cast<uint32_t>(shape.size[axis]);
-  }
-  const RowIndex<int> first{index[kBatch], index[kHead],
-                            index[kQuery] * static_cast<int>(args.tile_queries.value())};
-  const int key = index[kKey] * args.tile_keys.value();
-  const int keys = smaller<int>(args.tile_keys.value(), args.size[kKey] - key);
+  const uint32_t cells = shape.size[kKey];
+  const int cell = blockIdx.x % cells;
+  const RowIndex<int> index = row_index(shape, blockIdx.x / cells);
+  const SummaryRow row(args, index);
+  const Span span = row.span(args);
+  if (cell >= span.cells()) return;
+  int state = shape.has_spans ? row.state_of_cell(cell) : kShowsSome;
+  if ((state & kShowsSome) == 0) return;
+
+  const RowIndex<int> first{index.batch, index.head,
+                            index.query * static_cast<int>(args.tile_queries.value())};
+  const int key = span.first_tile_of(cell) * args.tile_keys.value();
+  const int keys = smaller<int>(args.tile_keys.value() << span.shift, args.size[kKey] - key);
   const auto rows_of = [&](const View& mask) {
     if (mask.strides.along[kQuery] == 0) return 1;
     return smaller<int>(args.tile_queries.value(), args.size[kQuery] - first.query);
   };
 
-  int state = kShowsSome;
   if (args.hide) {
-    state = summarise_hide(args, args.hide.row(first) + key * args.hide.strides.along[kKey],
-                           rows_of(args.hide), keys);
+    const char* corner = args.hide.row(first) + key * args.hide.strides.along[kKey];
+    state = joined_state(state, summarise_hide(args, corner, rows_of(args.hide), keys));
   }
   if (shape.has_bias && (state & kShowsSome) != 0) {
     state =
@@ -69,26 +71,30 @@ __global__ void __launch_bounds__(kSummaryThreads)
           return summarise_bias(args, args.bias.row<Bias>(first) + key, rows_of(args.bias), keys);
         });
   }
-  if (threadIdx.x == 0) args.mask_summary.data[blockIdx.x] = static_cast<char>(state);
+  if (threadIdx.x == 0) row.set_state(cell, state);
 }
 
-// Writes for each tile 1 + the last key tile before it that is shown, or 0. A warp to a row of the
+// Writes for each cell 1 + the last key tile before it that is shown, or 0. A warp to a row of the
 // summary.
 __global__ void __launch_bounds__(kSummaryThreads)
-    link_shown_tiles_kernel(const uint8_t* summary, const SummaryShape shape, int* shown_before) {
+    link_shown_tiles_kernel(const __grid_constant__ KernelArgs args, const SummaryShape shape,
+                            int* shown_before) {
   ptx::await_last_kernel();
-  const int64_t row = (int64_t{blockIdx.x} * kSummaryThreads + threadIdx.x) / kLanes;
-  if (row >= shape.rows()) return;
-  const int tiles = shape.size[kKey];
+  const int64_t number = (int64_t{blockIdx.x} * kSummaryThreads + threadIdx.x) / kLanes;
+  if (number >= shape.rows()) return;
+  const SummaryRow row(args, row_index(shape, number));
+  const Span span = row.span(args);
+  const int cells = smaller<int>(span.cells(), shape.size[kKey]);
   int latest = 0;
-  for (int first = 0; first < tiles; first += kLanes) {
-    const int tile = first + lane_index();
+  for (int first = 0; first < cells; first += kLanes) {
+    const int cell = first + lane_index();
     const uint32_t shown =
-        __ballot_sync(kAllLanes, tile < tiles && (summary[row * tiles + tile] & kShowsSome) != 0);
+        __ballot_sync(kAllLanes, cell < cells && (row.state_of_cell(cell) & kShowsSome) != 0);
     const auto latest_of = [&](uint32_t bits) {
-      return bits != 0 ? first + kLanes - __clz(bits) : latest;
+      return bits != 0 ? span.first_tile_of(first + kLanes - __clz(bits)) : latest;
     };
-    if (tile < tiles) shown_before[row * tiles + tile] = latest_of(shown & ~(~0U << lane_index()));
+    if (cell < cells)
+      shown_before[row.offset(args) + cell] = latest_of(shown & ~(~0U << lane_index()));
     latest = latest_of(shown);
   }
 }

@@ -14,6 +14,7 @@ inline constexpr int kAdditionsWord = 1;
 inline constexpr int kConvertedRowsWord = 2;
 // Less than the forward pass's, because the gradients pass through L2 too.
 inline constexpr int64_t kBackwardSectionBytes = kSectionBytes / 2;
+inline constexpr int64_t kLongPlaneTiles = 128;  // of keys: about one for each multiprocessor
 
 // A query tile's rows, among those of the whole call.
 struct TileRows {
@@ -28,6 +29,8 @@ struct DqTile {
   uint32_t slot;
   int key_tiles;  // that add to it; 0 if the item is no tile
 };
+
+inline constexpr int kQueryBoundsBytes = 8;  // see schedule/key_work.h
 
 // `order` is that of the query tiles, and `head_shape` counts kBackwardShapes or kShortShapes.
 struct BackwardPlan : Plan {
@@ -46,14 +49,20 @@ struct BackwardPlan : Plan {
   int64_t dq_accumulator = 0;  // dQ in fp32, with no rows between sequences
   int64_t partial_dkv = 0;     // dK and then dV in fp32, for each split
   int64_t partial_dbias = 0;
-  int64_t shown_before = 0;  // an int for each tile of the mask summary
+  int64_t shown_before = 0;  // an int for each byte of the mask summary
+  int64_t query_bounds = 0;  // for each key tile, if the summary has spans
 
   // Of the Hopper and mma.sync kernels.
   constexpr int head_size() const { return kBackwardShapes[head_shape].head_size; }
 
   constexpr int64_t workspace_bytes() const {
     return workspace.bytes() + row_terms + dq_flags + dq_tiles + dq_accumulator + partial_dkv +
-           partial_dbias + shown_before;
+           partial_dbias + shown_before + query_bounds;
+  }
+
+  // Key heads whose tiles have bounds of their own.
+  constexpr int64_t bounded_heads(const Params& params) const {
+    return smaller(summary.size[kHead], params.key_heads);
   }
 };
 
@@ -68,7 +77,10 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Backward
       ceil_div(params.size[kHead] * larger<int64_t>(params.size[kQuery], 1), order.heads) *
       (6 * params.head_size + 2 * params.value_size);
   const int64_t fitting = larger<int64_t>(kBackwardSectionBytes / plane_bytes, 1);
-  const bool uneven = params.window.bounded() || params.hide;
+  // Under scattered blocks, few key tiles share a query tile. So L2 holds it only if all that are
+  // being worked on are of one plane, which a long plane allows.
+  const bool keeps_planes_apart = params.hide_blocks && order.tiles >= kLongPlaneTiles;
+  const bool uneven = (params.window.bounded() || params.has_mask()) && !keeps_planes_apart;
   const BackwardShape& shape = kBackwardShapes[plan.head_shape];
   const bool grouped = params.size[kHead] > order.heads;
   const int uneven_planes = grouped ? shape.uneven_grouped_planes : shape.uneven_planes;
@@ -206,7 +218,7 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
     plan.dq_tiles = aligned(plan.order.items() * sizeof(DqTile));
   }
   if (persistent || grad.deterministic) plan.workspace.counter = aligned(sizeof(uint32_t));
-  if (grad.deterministic) plan.shown_before = aligned(plan.summary.tiles() * sizeof(int));
+  if (grad.deterministic) plan.shown_before = aligned(plan.summary.bytes() * sizeof(int));
   plan.dq_flags = aligned((plan.order.items() * kDqFlagsPerTile + 1) * sizeof(int));
   plan.dq_accumulator = params.out_rows() * plan.head_size() * sizeof(float);
   return plan;
@@ -220,6 +232,11 @@ constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients&
                           ? make_short_backward_plan(params, grad, device)
                           : make_tiled_backward_plan(params, grad, device);
   plan.starts_early = device.runs_hopper_code();
+  if (plan.kernel == Kernel::kGeneric && params.has_compact_mask()) plan_mask_summary(params, plan);
+  if (plan.summary.has_spans) {
+    plan.query_bounds = aligned(plan.summary.size[kBatch] * plan.bounded_heads(params) *
+                                plan.key_order.tiles * kQueryBoundsBytes);
+  }
   if (grad.bias && (grad.deterministic || plan.kernel == Kernel::kGeneric)) {
     plan.dbias_splits = choose_dbias_splits(params, grad, device.multiprocessors);
     plan.partial_dbias = partial_dbias_bytes(params, grad, plan.dbias_splits);

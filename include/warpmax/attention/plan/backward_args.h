@@ -29,6 +29,7 @@ struct BackwardArgs : KernelArgs {
   View partial_dv;
   char* partial_dbias = nullptr;
   int* shown_before = nullptr;  // laid out as the mask summary; see link_shown_tiles_kernel()
+  View query_bounds;            // optional, [batch, key head, key tile]
   // Set if a ragged batch's offsets fall somewhere. Its sequences then overlap, and a tile could
   // wait forever for its predecessor.
   int* offsets_fall = nullptr;
@@ -123,6 +124,11 @@ inline BackwardArgs make_backward_args(const Params& params, const Gradients& gr
   args.partial_dv = {parts.take<char>(plan.partial_dkv / 2), strides};
   args.partial_dbias = parts.take<char>(plan.partial_dbias);
   args.shown_before = parts.take<int>(plan.shown_before);
+  const int64_t plane_bytes = plan.key_order.tiles * kQueryBoundsBytes;
+  const int64_t heads = plan.bounded_heads(params);
+  args.query_bounds = {parts.take<char>(plan.query_bounds),
+                       {{plan.summary.size[kBatch] > 1 ? heads * plane_bytes : 0,
+                         heads > 1 ? plane_bytes : 0, kQueryBoundsBytes}}};
   if (args.dq_flags == nullptr) return args;
   args.orders_dq = grad.deterministic;
   args.converts_dq_early = plan.converts_dq_early;

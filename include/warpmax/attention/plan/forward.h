@@ -14,7 +14,7 @@ constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant var
   if (kHeadShapes[second].head_size != kHeadShapes[first].head_size ||
       kHeadShapes[second].value_size != kHeadShapes[first].value_size)
     return first;
-  if (params.hide && params.hide.strides.along[kQuery] != 0) return second;
+  if (params.mask_differs_along(kQuery)) return second;
   const auto computed_scores = [&](int shape) {
     const TileShape tile = tile_shape(kernel, shape, variant);
     const int64_t rows = params.ragged() ? params.size[kQuery] / 2 + tile.rows / 2
@@ -31,11 +31,11 @@ constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant var
 constexpr int choose_packed_heads(const Params& params, int rows) {
   const int64_t group = params.size[kHead] / params.key_heads;
   if (group > rows || params.dropout.seed != nullptr) return 1;
-  if (params.hide && params.hide.strides.along[kHead] != 0) return 1;
+  if (params.mask_differs_along(kHead)) return 1;
   const int64_t packed_tiles = ceil_div(params.size[kQuery], rows / group);
   const int64_t tiles = group * ceil_div(params.size[kQuery], rows);
   const bool pays =
-      params.hide || params.bias ? 4 * packed_tiles <= 3 * tiles : packed_tiles <= tiles;
+      params.has_mask() || params.bias ? 4 * packed_tiles <= 3 * tiles : packed_tiles <= tiles;
   return pays ? static_cast<int>(group) : 1;
 }
 
@@ -102,11 +102,12 @@ constexpr Plan make_short_plan(const Params& params) {
   return plan;
 }
 
-constexpr Plan make_generic_plan(const Params& params) {
+constexpr Plan make_generic_plan(const Params& params, bool has_workspace = false) {
   Plan plan;
   plan.tile = kGenericTile;
   plan_order(params, plan);
   plan.blocks = plan.order.items();
+  if (has_workspace && params.has_compact_mask()) plan_mask_summary(params, plan);
   return plan;
 }
 
@@ -139,7 +140,7 @@ constexpr void plan_tiles(const Params& params, Kernel kernel, Plan& plan) {
 // read.
 constexpr Plan make_plan(const Params& params, const Device& device, bool has_workspace = true) {
   if (params.out_rows() == 0 || params.size[kBatch] == 0) return {};
-  if (size_of(params.type) > 2) return make_generic_plan(params);
+  if (size_of(params.type) > 2) return make_generic_plan(params, has_workspace);
   const bool decodes = has_few_rows(params);
   const bool grouped = params.size[kHead] > params.key_heads;
   if (has_short_sequences(params) && !(decodes && grouped)) return make_short_plan(params);
@@ -155,7 +156,7 @@ constexpr Plan make_plan(const Params& params, const Device& device, bool has_wo
 
   const int64_t blocks = resident_blocks(device, plan);
   // A mask makes the items uneven, which more of them even out.
-  const int64_t wanted = decodes && params.hide ? 4 * blocks : blocks;
+  const int64_t wanted = decodes && params.has_mask() ? 4 * blocks : blocks;
   if (has_workspace && has_keys && !params.tokens_are_a_bound)
     (params.ragged() ? split_ragged_keys : split_dense_keys)(params, wanted, plan);
   plan.blocks = plan.order.items();

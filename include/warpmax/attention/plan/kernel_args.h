@@ -25,12 +25,14 @@ struct KernelArgs : Params {
   bool scales_first = false;
   Real score_unit;
   Real score_unit_log2;
-  float headroom = 0;  // how far a score may pass its row's maximum before that is updated
+  float headroom = 0;      // how far a score may pass its row's maximum before that is updated
+  bool is_masked = false;  // has_mask(), in one load
+  bool summary_has_spans = false;
   bool hide_has_vectors = false;
   bool bias_has_vectors = false;
 
   uint32_t* counter = nullptr;             // null: the schedule is static
-  View mask_summary;                       // optional, [batch, head, query tile, key tile]
+  View mask_summary;                       // optional, [batch, head, query tile, cell]
   WeightSum<float>* split_sums = nullptr;  // null: not split
   float* split_values = nullptr;
 
@@ -68,6 +70,8 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   args.score_unit = Real(unit);
   args.score_unit_log2 = Real(unit * M_LOG2E);
   args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));
+  args.is_masked = params.has_mask();
+  args.summary_has_spans = plan.summary.has_spans;
   args.hide_has_vectors = params.hide.has_vector_rows(1);
   args.bias_has_vectors = params.bias.has_vector_rows(size_of(params.bias_type));
 
@@ -76,8 +80,9 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   args.mask_summary.data = parts.take<char>(plan.workspace.mask_summary);
   args.split_sums = parts.take<WeightSum<float>>(plan.workspace.split_sums);
   args.split_values = parts.take<float>(plan.workspace.split_values);
-  int64_t stride = 1;
-  for (const Axis axis : {kKey, kQuery, kHead, kBatch}) {
+  if (plan.summary.has_spans) args.mask_summary.data += kSpanBytes;
+  int64_t stride = plan.summary.row_bytes();
+  for (const Axis axis : {kQuery, kHead, kBatch}) {
     args.mask_summary.strides.along[axis] = plan.summary.size[axis] > 1 ? stride : 0;
     stride *= plan.summary.size[axis];
   }

@@ -7,14 +7,25 @@
 
 namespace warpmax::attention {
 
+inline constexpr int kSpanBytes = 8;
+// Of a row of a summary whose masks take memory linear in the tokens, so that it does too.
+inline constexpr int64_t kMostCells = 1024;
+
 struct SummaryShape {
-  int64_t size[kAxes] = {};  // in tiles; 1 where the masks are broadcast, and 0 without a summary
-  bool has_bias = false;     // beside `hide`
+  // Query tiles by cells; 1 where the masks are broadcast, and 0 without a summary.
+  int64_t size[kAxes] = {};
+  bool has_bias = false;   // beside `hide`
+  bool has_spans = false;  // one in front of each row; see mask/summary_row.cuh
 
   WARPMAX_INLINE constexpr int64_t rows() const {
     return size[kBatch] * size[kHead] * size[kQuery];
   }
   WARPMAX_INLINE constexpr int64_t tiles() const { return rows() * size[kKey]; }
+
+  constexpr int64_t row_bytes() const {
+    return has_spans ? (1 + ceil_div(size[kKey], kSpanBytes)) * kSpanBytes : size[kKey];
+  }
+  constexpr int64_t bytes() const { return rows() * row_bytes(); }
 };
 
 // A bias may be an additive mask. Finding out takes two launches, which small calls would feel.
@@ -34,13 +45,27 @@ constexpr bool may_hide_tiles_by_bias(const Params& params, int packed_heads) {
          params.out_rows() >= fewest_scores / params.size[kKey];
 }
 
-constexpr SummaryShape choose_summary(const Params& params, int packed_heads, int64_t query_tiles,
+// It has a row for each tile of queries, numbered in a ragged batch as first_tile() does.
+constexpr SummaryShape choose_compact_summary(const Params& params, int tile_queries,
+                                              int64_t key_tiles) {
+  const bool is_linear = !params.hide_blocks && params.hide.strides.along[kQuery] == 0;
+  return {.size = {params.mask_differs_along(kBatch) ? params.out_batches() : 1,
+                   params.mask_differs_along(kHead) ? params.size[kHead] : 1,
+                   params.ragged() ? params.out_tokens() / tile_queries + params.size[kBatch]
+                                   : ceil_div(params.size[kQuery], tile_queries),
+                   is_linear ? smaller(key_tiles, kMostCells) : key_tiles},
+          .has_spans = true};
+}
+
+constexpr SummaryShape choose_summary(const Params& params, int packed_heads, int tile_queries,
                                       int tile_keys) {
+  const int64_t key_tiles = ceil_div(params.size[kKey], tile_keys);
+  if (key_tiles == 0 || (packed_heads > 1 && params.hide.strides.along[kHead] != 0)) return {};
+  if (params.has_compact_mask()) return choose_compact_summary(params, tile_queries, key_tiles);
   const bool has_bias = may_hide_tiles_by_bias(params, packed_heads);
-  if (!(params.hide || has_bias) || params.size[kKey] == 0) return {};
-  if (packed_heads > 1 && params.hide.strides.along[kHead] != 0) return {};
-  SummaryShape shape{{params.size[kBatch], params.size[kHead], query_tiles,
-                      ceil_div(params.size[kKey], tile_keys)},
+  if (!params.hide && !has_bias) return {};
+  SummaryShape shape{{params.size[kBatch], params.size[kHead],
+                      ceil_div(params.size[kQuery], tile_queries), key_tiles},
                      has_bias};
   for (const Axis axis : {kBatch, kHead, kQuery}) {
     if ((params.hide ? params.hide : params.bias).strides.along[axis] == 0) shape.size[axis] = 1;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "warpmax/attention/plan/compact_masks.h"
 #include "warpmax/attention/plan/dropout.h"
 #include "warpmax/score/band.h"
 #include "warpmax/score/options.h"
@@ -72,6 +73,15 @@ struct Params : ScoreParams {
 
   Window window;
   Dropout dropout;
+  Ranges ranges;
+  HiddenBlocks hide_blocks;  // not for ragged batches
+
+  constexpr bool has_compact_mask() const { return ranges || hide_blocks; }
+  constexpr bool has_mask() const { return hide || has_compact_mask(); }
+  constexpr bool mask_differs_along(Axis axis) const {
+    return (hide.strides.along[axis] | ranges.view.strides.along[axis] |
+            hide_blocks.view.strides.along[axis]) != 0;
+  }
 
   WARPMAX_INLINE constexpr bool ragged() const { return packed_queries.offsets.data != nullptr; }
 

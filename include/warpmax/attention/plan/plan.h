@@ -24,7 +24,7 @@ struct Device {
 // Byte counts. The parts lie in this order.
 struct Workspace {
   int64_t counter = 0;       // the next item of a persistent grid
-  int64_t mask_summary = 0;  // a byte per tile
+  int64_t mask_summary = 0;  // see SummaryShape
   int64_t split_sums = 0;    // WeightSum<float> per split and row
   int64_t split_values = 0;  // fp32 per split, row and feature
 
@@ -68,7 +68,7 @@ constexpr bool changes_scores(const Params& params) {
 }
 
 constexpr Variant choose_variant(const Params& params, bool takes_mask = false) {
-  const bool plain = !changes_scores(params) && (takes_mask || !params.active().hide) &&
+  const bool plain = !changes_scores(params) && (takes_mask || !params.has_mask()) &&
                      params.dropout.seed == nullptr;
   return plain ? Variant::kPlain : Variant::kGeneral;
 }
@@ -97,7 +97,7 @@ constexpr TileOrder::Sizes choose_order(const Params& params, const Plan& plan) 
     order.section_planes = clamped<int64_t>(fitting, 1, order.batches);
   } else {
     // Tiles of equal length need no mixing, and then fewer keys are in use at once.
-    const bool uneven = params.window.bounded() || params.hide;
+    const bool uneven = params.window.bounded() || params.has_mask();
     order.section_planes = sharing * (uneven ? larger<int64_t>(fitting, 1) : 1);
   }
   return order;
@@ -116,8 +116,8 @@ constexpr int64_t resident_blocks(const Device& device, const Plan& plan) {
 }
 
 constexpr void plan_mask_summary(const Params& params, Plan& plan) {
-  plan.summary = choose_summary(params, plan.packed_heads, plan.order.tiles, plan.tile.keys);
-  plan.workspace.mask_summary = aligned(plan.summary.tiles());
+  plan.summary = choose_summary(params, plan.packed_heads, plan.tile_queries(), plan.tile.keys);
+  plan.workspace.mask_summary = aligned(plan.summary.bytes());
 }
 
 constexpr bool has_short_sequences(const Params& params) {

@@ -1,7 +1,7 @@
 // The key tiles that a tile of queries sees, last first.
 #pragma once
 
-#include "warpmax/attention/schedule/work.h"
+#include "warpmax/attention/mask/summary_row.cuh"
 #include "warpmax/mma/warp.cuh"
 
 namespace warpmax::attention {
@@ -15,8 +15,8 @@ struct KeyTile {
 
   // Where no summary says what the mask shows.
   static WARPMAX_DEVICE KeyTile of(const KernelArgs& args, const Work& work, int key, int keys) {
-    return {key,
-            (work.seen_by_all.contains(key, keys) ? 0 : kCutByBand) | (args.hide ? kCutByMask : 0)};
+    return {key, (work.seen_by_all.contains(key, keys) ? 0 : kCutByBand) |
+                     (args.is_masked ? kCutByMask : 0)};
   }
 
   WARPMAX_DEVICE bool is(uint32_t flag) const { return (flags & flag) != 0; }
@@ -27,14 +27,12 @@ template <int kKeys, bool kMayHaveMask>
 class KeyTiles {
  public:
   WARPMAX_DEVICE KeyTiles(const KernelArgs& args, const Work& work) : end_(work.key_tiles.end) {
-    if (kMayHaveMask && args.mask_summary) {
-      summary_ = args.mask_summary.row<uint8_t>(RowIndex<int>{work.batch, work.head, work.tile});
-    }
+    if (kMayHaveMask && args.mask_summary) summary_ = {args, work, work.head, work.tile};
   }
 
   WARPMAX_DEVICE bool next(const KernelArgs& args, const Work& work, KeyTile& tile) {
-    bool cut_by_mask = kMayHaveMask && args.hide;
-    if (kMayHaveMask && args.mask_summary) cut_by_mask = skip_hidden(work.key_tiles.begin);
+    bool cut_by_mask = kMayHaveMask && args.is_masked;
+    if (kMayHaveMask && args.mask_summary) cut_by_mask = skip_hidden(args, work.key_tiles.begin);
     if (end_ <= work.key_tiles.begin) return false;
     tile.key = --end_ * kKeys;
     tile.flags = (work.seen_by_all.contains(tile.key, kKeys) ? 0 : KeyTile::kCutByBand) |
@@ -44,21 +42,26 @@ class KeyTiles {
 
  private:
   // Returns whether the mask hides part of the tile that it stops at.
-  WARPMAX_DEVICE bool skip_hidden(int begin) {
-    for (; end_ > begin; end_ -= kLanes) {
-      const int tile = end_ - 1 - lane_index();
-      const uint32_t state = tile >= begin ? __ldca(summary_ + tile) : 0;
+  WARPMAX_DEVICE bool skip_hidden(const KernelArgs& args, int begin) {
+    const Span span = summary_.span(args);
+    begin = larger(begin, span.begin);
+    end_ = smaller(end_, span.end());
+    while (end_ > begin) {
+      const int last = span.cell_of(end_ - 1);
+      const int cell = last - lane_index();
+      const uint32_t state = cell >= span.cell_of(begin) ? summary_.state_of_cell(cell) : 0;
       const uint32_t shown = __ballot_sync(kAllLanes, (state & kShowsSome) != 0);
-      if (shown == 0) continue;
-      const int skipped = __ffs(shown) - 1;
-      end_ -= skipped;
-      return (__ballot_sync(kAllLanes, (state & kHidesSome) != 0) >> skipped & 1) != 0;
+      const int skipped = __clz(__brev(shown));  // all 32 if none is shown
+      end_ = smaller(end_, span.begin + (last + 1 - skipped) * (1 << span.shift));
+      if (shown != 0)
+        return (__ballot_sync(kAllLanes, (state & kHidesSome) != 0) >> skipped & 1) != 0;
     }
+    end_ = 0;
     return false;
   }
 
   int end_;
-  const uint8_t* summary_ = nullptr;
+  SummaryRow summary_;
 };
 
 }  // namespace warpmax::attention

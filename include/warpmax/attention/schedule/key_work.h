@@ -24,6 +24,25 @@ struct KeyWork {
   }
 };
 
+// From the first query tile that a compact mask shows a key tile to the last. Both numbers are
+// maxima, so zeros mean none.
+struct alignas(kQueryBoundsBytes) QueryBounds {
+  int reversed_begin;
+  int end;
+
+  static WARPMAX_INLINE constexpr int reversed(int tile) { return INT32_MAX - tile; }
+
+  static WARPMAX_INLINE QueryBounds* of(const KernelArgs& args, const View& table, const Work& work,
+                                        int tile) {
+    tile += tiles_before(args, work.keys, args.tile_keys, work.batch);
+    return table.row<QueryBounds>(RowIndex<int>{work.batch, work.key_head, tile});
+  }
+
+  WARPMAX_INLINE KeyRange<int> among(KeyRange<int> tiles) const {
+    return within({reversed(reversed_begin), end}, tiles);
+  }
+};
+
 // `index.head` is a key head. False if a sequence has no such tile, or is too short for the split.
 WARPMAX_INLINE bool start_key_tile(const BackwardArgs& args, TileIndex index, KeyWork& found) {
   if (args.ragged()) find_sequence(args.packed_keys, args.tile_keys, args.size[kBatch], index);
@@ -48,6 +67,14 @@ WARPMAX_INLINE bool find_key_work(const BackwardArgs& args, uint32_t item, KeyWo
   index.tile = args.plane_key_tiles - 1 - index.tile;
   index.split = args.step_splits.take_digit(index.head);
   return start_key_tile(args, index, found);
+}
+
+// Spares an item the search through query tiles that lie outside its bounds.
+WARPMAX_INLINE void narrow_to_masks(const BackwardArgs& args, KeyWork& item) {
+  if (!args.query_bounds) return;
+  const int tile = static_cast<int>(args.tile_keys.quotient(item.key));
+  item.query_tiles =
+      QueryBounds::of(args, args.query_bounds, item.work, tile)->among(item.query_tiles);
 }
 
 }  // namespace warpmax::attention

@@ -29,7 +29,7 @@ class QuerySteps {
     // To the split's own first position that lies past the end.
     if (item.splits > 1)
       position_ += item.splits - 1 - (position_ + item.splits - 1 - item.work.split) % item.splits;
-    ahead_.cut = kMayHaveMask && args.hide;  // without a summary, in every step
+    ahead_.cut = kMayHaveMask && args.is_masked;  // without a summary, in every step
   }
 
   WARPMAX_DEVICE bool advance(const BackwardArgs& args, const KeyWork& item) {
@@ -73,22 +73,26 @@ class QuerySteps {
                                              QueryPlace at) {
     int predecessor = args.ragged() && *args.offsets_fall != 0 ? 0 : item.key / kKeys;
     if (kMayHaveMask && args.mask_summary) {
-      predecessor = __ldca(args.shown_before + predecessor +
-                           args.mask_summary.strides.offset(summary_row(item, at)));
+      predecessor = last_shown_before(args, {args, item.work, at.head, at.tile}, predecessor);
     }
     const bool sees =
         predecessor > 0 && item.seeing((predecessor - 1) * kKeys, kKeys, kRows).contains(at.tile);
     return sees ? predecessor : 0;
   }
 
-  static WARPMAX_DEVICE RowIndex<int> summary_row(const KeyWork& item, QueryPlace at) {
-    return {item.work.batch, at.head, at.tile};
+  // 1 + the last key tile before `tile` that the summary shows, or 0. `tile` is shown, or is 0.
+  static WARPMAX_DEVICE int last_shown_before(const BackwardArgs& args, SummaryRow row, int tile) {
+    const Span span = row.span(args);
+    if (!span.contains(tile)) return 0;
+    const int cell = span.cell_of(tile);
+    if (span.first_tile_of(cell) < tile) return tile;
+    return __ldca(args.shown_before + row.offset(args) + cell);
   }
 
   static WARPMAX_DEVICE uint32_t state(const BackwardArgs& args, const KeyWork& item,
                                        int position) {
-    const RowIndex<int> row = summary_row(item, place_at(args, item, position));
-    return __ldca(args.mask_summary.row<uint8_t>(row) + item.key / kKeys);
+    const QueryPlace at = place_at(args, item, position);
+    return SummaryRow(args, item.work, at.head, at.tile).state_of_tile(args, item.key / kKeys);
   }
 
   // Goes to the next step that the mask shows some of, if there is one. A lane reads each step.

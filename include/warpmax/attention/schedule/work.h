@@ -71,6 +71,13 @@ WARPMAX_INLINE uint32_t first_tile(int first_token, const Divisor& tile_tokens, 
   return tile_tokens.quotient(first_token) + batch;
 }
 
+// The same for any call, where a dense batch's sequences each start at tile 0. It has no branch,
+// which would cost Hopper's producer registers.
+WARPMAX_INLINE int tiles_before(const KernelArgs& args, Sequence tokens, const Divisor& tile_tokens,
+                                int batch) {
+  return static_cast<int>(first_tile(tokens.start, tile_tokens, args.ragged() ? batch : 0));
+}
+
 // From a tile of a whole ragged batch to one of a sequence.
 WARPMAX_INLINE void find_sequence(const Packing& packing, const Divisor& tile_tokens, int batches,
                                   TileIndex& index) {

@@ -95,6 +95,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   KeyWork found;
   if (!find_key_work(args, tiles.claim_item(args), found)) return;
   if (threadIdx.x == 0) {
+    if (Traits::kGeneral) narrow_to_masks(args, found);
     tiles.item = found;
     tiles.step.work = found.work;
   }

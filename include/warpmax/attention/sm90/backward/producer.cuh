@@ -19,6 +19,7 @@ class Producer {
 
   WARPMAX_DEVICE void run() {
     while (claim_item()) {
+      if (Traits::kGeneral && args_.query_bounds) narrow_item();
       Queries queries(args_, item());
       if (queries.advance(args_, item())) {
         load_item(queries);
@@ -55,6 +56,12 @@ class Producer {
       __syncwarp();  // the item is written
       return true;
     }
+  }
+
+  // In shared memory, as the registers cannot hold both the item and its bounds.
+  WARPMAX_DEVICE void narrow_item() {
+    if (ptx::elected()) narrow_to_masks(args_, shared_.item);
+    __syncwarp();  // it is written
   }
 
   // Of two partners, the first claims for both.
