@@ -14,7 +14,7 @@ Plan make_cpu_plan(const Params& params, bool may_pack) {
   Plan plan;
   plan.tile = {tall ? 256 : 128, kTileKeys};
   if (may_pack) plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
-  plan.order = choose_order(params, plan);
+  plan_order(params, plan);
   TORCH_CHECK(plan.order.items() <= INT32_MAX, "attention got too many heads and queries");
   return plan;
 }
