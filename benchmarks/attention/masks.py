@@ -88,7 +88,7 @@ def extra_bytes(inputs: Inputs, direction: str) -> int:
 
 
 def _microseconds(record: Record, name: str) -> str:
-    return f"{record['seconds'][name] * 1e6:.0f}" if name in record["seconds"] else "–"
+    return f"{record['seconds'][name] * 1e6:.0f}" if name in record["seconds"] else ""
 
 
 def mask_table(records: list[Record]) -> str:
@@ -97,8 +97,8 @@ def mask_table(records: list[Record]) -> str:
     for record in (record for record in records if "share" in record):
         ours, flex = map(record["seconds"].get, ("warpmax", FLEX))
         whole = unmasked[record["direction"]]
-        rate = f"{whole * record['share'] / ours:.2f}" if ours and whole else "–"
-        gain = f"{flex / ours:.2f}" if ours and flex else "–"
+        rate = f"{whole * record['share'] / ours:.2f}" if ours and whole else ""
+        gain = f"{flex / ours:.2f}" if ours and flex else ""
         times = (_microseconds(record, name) for name in ("warpmax", FLEX))
         rows.append([record["name"], record["direction"], *times, rate, gain])
     header = ["Mask", "Pass", "warpmax, µs", f"{FLEX}, µs", "Of the unmasked rate", "Speed-up"]
@@ -107,7 +107,7 @@ def mask_table(records: list[Record]) -> str:
 
 def growth_table(records: list[Record]) -> str:
     rows = [
-        [f"{r['tokens']:,}", r["direction"], _microseconds(r, "warpmax"), r.get("extra MiB", "–")]
+        [f"{r['tokens']:,}", r["direction"], _microseconds(r, "warpmax"), r.get("extra MiB", "")]
         for r in records
     ]
     return table(["Tokens", "Pass", "warpmax, µs", "Extra memory, MiB"], rows)
@@ -141,12 +141,14 @@ def main() -> int:
         long = MaskedCell("full", 1, tokens, tokens, 4, 4, 128, mask=MANY_DOCUMENTS)
         growth += [record | {"tokens": tokens} for record in measure(long, ["warpmax"])]
         for record in growth[-2:] if on_gpu else []:
-            record["extra MiB"] = round(extra_bytes(long.inputs(device), record["direction"]) / 2**20)
+            record["extra MiB"] = round(
+                extra_bytes(long.inputs(device), record["direction"]) / 2**20
+            )
 
     machine = timing.machine(device)
     tables = f"{machine}.\n\n{mask_table(masks)}\n{growth_table(growth)}"
     arguments.no_docs |= not peers  # the manual shows whole runs on a GPU
-    results = {"machine": machine, "masks": masks, "growth": growth}
+    results = {"machine": machine, "records": masks + growth}
     save(arguments, f"attention_masks_{device}", results, tables)
     print(f"\n{tables}")
     return int(bool(measuring.failures(masks + growth)))

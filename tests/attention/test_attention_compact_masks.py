@@ -163,7 +163,11 @@ def test_runs_that_lie_far_apart(backend, queries, padded):
     want_out, want = both_passes(q.double(), k[:, seen].double(), v[:, seen].double(), hide=unseen)
     for deterministic in (False, True):
         out, got = both_passes(q, k, v, ranges=ranges, hide=hide, deterministic=deterministic)
-        pairs = [(out, want_out), (got["q"], want["q"]), *((got[n][:, seen], want[n]) for n in "kv")]
+        pairs = [
+            (out, want_out),
+            (got["q"], want["q"]),
+            *((got[n][:, seen], want[n]) for n in "kv"),
+        ]
         for ours, exact in pairs:
             assert (ours - exact).abs().max() <= 2 * torch.finfo(BF16).eps * exact.abs().max()
         assert not any(got[name].index_fill(1, seen, 0).any() for name in "kv")

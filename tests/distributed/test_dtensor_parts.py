@@ -37,11 +37,16 @@ def as_rank(rank, device):
 def test_parts_are_those_of_the_whole(device, dims):
     def run(q, k, v, grad):
         inputs = [t.requires_grad_() for t in (q, k, v)]
-        out = warpmax.attention(*inputs, causal=True, hide=hide, alibi_slopes=slopes)
+        out = warpmax.attention(*inputs, causal=True, hide=hide, alibi_slopes=slopes, **compact)
         return out, *torch.autograd.grad(out, inputs, grad)
 
     tensors = [torch.randn(2, 70, h, 64, device=device).bfloat16() for h in (8, 4, 4, 8)]
     hide, slopes = torch.rand(2, 8, 1, 70, device=device) < 0.3, torch.rand(2, 8, device=device)
+    compact = {
+        "ranges": torch.randint(70, (2, 8, 70, 2, 2), device=device).sort().values,
+        "hide_blocks": torch.rand(8, 2, 2, device=device) < 0.3,
+        "block_size": (64, 64),
+    }
     wanted = run(*tensors)
     placements = [Shard(dim) for dim in dims]
     for rank in range(4):

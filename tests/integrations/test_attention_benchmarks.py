@@ -1,4 +1,4 @@
-"""The benchmarks of models' shapes, random shapes and contention, shrunken for the CPU."""
+"""The benchmarks of models' shapes, random shapes, masks and contention, shrunken for the CPU."""
 
 import contextlib
 import json
@@ -11,7 +11,15 @@ import torch
 
 import warpmax
 from benchmarks import timing
-from benchmarks.attention import contenders, contention, drawing, measuring, models, random_shapes
+from benchmarks.attention import (
+    contenders,
+    contention,
+    drawing,
+    masks,
+    measuring,
+    models,
+    random_shapes,
+)
 from benchmarks.attention.model_rows import ROWS
 
 
@@ -37,6 +45,12 @@ def test_every_model_is_checked_and_timed(run):
     assert alone == {"Gemma 2 27B", "Gemma 2 9B", "gpt-oss"}
     assert "over 55" in text
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_every_mask_is_checked_and_timed(run):
+    status, records, _ = run(masks)
+    assert (status, len(records)) == (0, 16)
+    assert all(0 < record["share"] < 0.6 for record in records[2:12])
 
 
 def test_the_report_does_without_peers(run):

@@ -145,6 +145,7 @@ def test_chunked_attention(attention_calls):
     inputs = batch(padding="left")
     assert_like_eager(*pair("llama4_text"), inputs, inputs["attention_mask"])
     assert len(attention_calls) == LAYERS
+    assert_no_matrices(attention_calls)
 
 
 def test_a_decoder_run_both_ways(attention_calls):

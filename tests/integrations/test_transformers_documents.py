@@ -78,7 +78,7 @@ def test_positions_alone_part_one_row(device, attention_calls, kind, first_posit
     assert_all_varlen(attention_calls)
 
 
-def test_positions_part_documents_under_a_mask_that_only_a_matrix_holds():
+def test_positions_part_documents_under_chunks():
     ours, eager = pair("llama")
     inputs = one_row()
     ours.config.attention_chunk_size = 6

@@ -197,7 +197,13 @@ def additive_mask_calls(device, dtype):
 
 def compact_mask_calls(device, dtype):
     rng = random.Random(0)
-    for queries, keys, size in ((150, 520, 64), (150, 520, 128), (70, 200, 256), (49, 49, 32), (2, 1000, 64)):
+    for queries, keys, size in (
+        (150, 520, 64),
+        (150, 520, 128),
+        (70, 200, 256),
+        (49, 49, 32),
+        (2, 1000, 64),
+    ):
         grad, qkv = tokens(device, dtype, [2], queries, keys, 4, 2, (size, size))
         ranges = {"ranges": random_ranges(rng, (2, 4, queries), keys).int().to(device)}
         hidden = mask(-(-queries // 64), -(-keys // 128), device=device)

@@ -219,7 +219,11 @@ def dense_case(rng):
         "v": numbers(rng, (batch, keys, key_heads, value_size), dtype),
     }
     options = _attention_options(rng, shape, dtype)
-    return grads, tokens, options | _ranges_option(rng, shape[:3], keys) | _blocks_option(rng, shape)
+    return (
+        grads,
+        tokens,
+        options | _ranges_option(rng, shape[:3], keys) | _blocks_option(rng, shape),
+    )
 
 
 def _lse_gradient(rng, shape, dtype):

@@ -99,7 +99,11 @@ def _attend(point: Arguments, tile: Tile, inputs: Tensors, outputs: set[str]) ->
     window = options.pop("left", None), options.pop("right", None)
     has_dropout = options.pop("dropout_p")
     score = _reference.scores(
-        _reference.products(q, k), hide=tile.hidden(point), window=window, align=tile.diagonal, **options
+        _reference.products(q, k),
+        hide=tile.hidden(point),
+        window=window,
+        align=tile.diagonal,
+        **options,
     )
 
     probs = _reference.probabilities(score, sink)

@@ -35,7 +35,9 @@ class Documents(NamedTuple):
         after = torch.bucketize(tokens, self.offsets_q.contiguous(), right=True)
         begin = pad(self.offsets_k, (1, 0))[after]
         end = torch.cat([self.offsets_k, self.offsets_k.new_full((1,), batch * keys)])[after]
-        diagonal = tokens + (self.offsets_k - self.offsets_q)[after.clamp_max(len(self.offsets_q) - 1)]
+        diagonal = (
+            tokens + (self.offsets_k - self.offsets_q)[after.clamp_max(len(self.offsets_q) - 1)]
+        )
         left, right = window
         if left is not None:
             begin = begin.maximum(diagonal - left)
@@ -124,7 +126,9 @@ class Mask:
     def _hidden(self) -> Tensor:
         batch, _, queries, keys = self.shape
         if self.documents is not None:
-            hidden = outside_ranges(self.documents.ranges(batch, queries, keys, self.window), 0, keys)
+            hidden = outside_ranges(
+                self.documents.ranges(batch, queries, keys, self.window), 0, keys
+            )
         else:
             diagonal = diagonal_keys(queries, keys, self.align, self.device)
             hidden = outside(self.window, diagonal, torch.arange(keys, device=self.device))

@@ -25,7 +25,8 @@ def as_ranges(description: dict[str, Any]) -> Tensor | None:
         rows = {"q_length": count, "q_offset": description["q_offset"] + first}
         return masking_utils.sdpa_mask(**description | rows, allow_is_causal_skip=False)
 
-    if is_tracing(torch.empty(0, device=description["device"])):
+    probe = torch.empty(0, device=description["device"])
+    if is_tracing(probe) or probe.is_meta:
         has_one_run = _has_one_run(description, lambda: shown(0, 1))
         return _single_runs(shown(0, queries)) if has_one_run else None
     ranges, most = find_runs(lambda rows: shown(rows.start, len(rows)), (batch, 1, queries, keys))
@@ -35,7 +36,9 @@ def as_ranges(description: dict[str, Any]) -> Tensor | None:
 class _Unions(TorchFunctionMode):
     """Notes whether a mask function joins masks with `|`. A compiler sees into no closure."""
 
-    found = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.found = False
 
     def __torch_function__(
         self, function: Any, _: Any, arguments: Any = (), options: Any = None
@@ -54,7 +57,8 @@ def _has_one_run(description: dict[str, Any], evaluate: Callable[[], Tensor]) ->
     code = getattr(description["mask_function"], "__code__", None)
     if description["use_vmap"] or code is not ALL_OF:
         return False
-    with _Unions() as unions:
+    unions = _Unions()
+    with unions:
         evaluate()
     return not unions.found
 

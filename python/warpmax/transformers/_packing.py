@@ -103,7 +103,9 @@ def packed_by(positions: Tensor, mask: Mask) -> Mask:
     if starts.dim() == 3:  # an image's rows start again within a document, but not all axes at once
         starts = starts.all(0)
     ids = (starts.to(mask.device) & mask.may_be_packed).cumsum(1).expand(batch, -1)
-    packed = Mask(mask.shape, mask.dtype, mask.device, mask.window, mask.align, mask.hide, mask.ranges)
+    packed = Mask(
+        mask.shape, mask.dtype, mask.device, mask.window, mask.align, mask.hide, mask.ranges
+    )
     tracing = is_tracing(ids)
     if tracing or not torch.equal(ids[:, 0], ids[:, -1]):
         if tracing or mask.hide is not None or mask.ranges is not None:
