@@ -136,7 +136,7 @@ def main() -> int:
         share = visible_share(cell(mask=mask).inputs(device))
         masks += [r | {"share": share} for r in measure(cell(mask=mask), ["warpmax", *peers])]
 
-    growth = []
+    growth: list[Record] = []
     for tokens in (2**17, 2**20) if on_gpu else (256, 512):
         long = MaskedCell("full", 1, tokens, tokens, 4, 4, 128, mask=MANY_DOCUMENTS)
         growth += [record | {"tokens": tokens} for record in measure(long, ["warpmax"])]
