@@ -37,9 +37,9 @@ def attention(
     The score options are those of `softmax`, over scores of shape `[B, H, Sq, Sk]`.
 
     Args:
-        q: `[B, Sq, H, D]`, with `D` from 1 to 256.
+        q: `[B, Sq, H, D]`, with `D` from 1 to 512.
         k: `[B, Sk, Hk, D]`. Query head `h` reads key head `h // (H // Hk)`.
-        v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 256.
+        v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 512.
         scale: `D ** -0.5` if None.
         ranges: `[B, H, Sq, n, 2]`, int32 or int64, with `n` from 1 to 8. The first three sizes may
             be 1. A query sees the union of its `n` runs of keys `[begin, end)`, which may be empty,
