@@ -45,7 +45,9 @@ if(hopper)
   list(APPEND targets warpmax_sm90)
 endif()
 
-add_instance(warpmax_cuda attention/fp32.cu.in attention_fp32 ON)
+# For 8.0 the largest of these spill a few registers.
+string(COMPARE EQUAL "${hopper}" "${CMAKE_CUDA_ARCHITECTURES}" only_hopper)
+add_instance(warpmax_cuda attention/fp32.cu.in attention_fp32 ${only_hopper})
 foreach(T IN ITEMS __half __nv_bfloat16)
   add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
   add_instance(warpmax_cuda attention/short.cu.in attention_short_${T} ON)

@@ -96,11 +96,11 @@ struct Corrections {
 
   WARPMAX_DEVICE auto& at(int part, int column) { return runs[part][column / 16]; }
 
-  WARPMAX_DEVICE void add_to(Fragment<float, kColumns> (&sums)[kParts]) {
+  WARPMAX_DEVICE void add_to(Fragment<float, kColumns> (&sums)[kParts], int columns = kColumns) {
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
       WARPMAX_UNROLL
-      for (int column = 0; column < kColumns; column += 16)
+      for (int column = 0; column < smaller(columns, kColumns); column += 16)
         at(p, column).add_to(sums[p].value + column / 2);
     }
   }
@@ -159,27 +159,37 @@ WARPMAX_DEVICE void multiply_values(const OwnWeights (&weights)[kParts],
                                     Fragment<float, kValueSize> (&out)[kParts], int first_key = 0,
                                     int lane = fresh_lane_index()) {
   constexpr int kKeys = 2 * sizeof(OwnWeights) / sizeof(T);
-  // In fp32, registers hold the corrections of no more columns.
-  constexpr int kColumns = sizeof(T) == 2 || kKeys == 16 ? kValueSize : smaller(kValueSize, 64);
-  WARPMAX_UNROLL
-  for (int first = 0; first < kValueSize; first += kColumns) {
-    Corrections<T, kColumns, kParts> corrections;
+  // Registers hold the corrections of few columns from one run to the next.
+  constexpr int kKeptColumns = kValueSize <= 128 ? 64 : 0;
+  Corrections<T, kValueSize, kParts> kept;
+  const auto add_run = [&](const OwnWeights(&own)[kParts], int own_key, int key) {
+    Operand<T> left[kParts];
     WARPMAX_UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      Operand<T> left[kParts];
+    for (int p = 0; p < kParts; ++p) left[p] = along_keys<T>(own[p], own_key);
+    WARPMAX_UNROLL
+    for (int d = 0; d < kValueSize; d += 16) {
+      const Operand<T> values = along_tokens<Side::kRight>(v, lane, first_key + key, d);
       WARPMAX_UNROLL
-      for (int p = 0; p < kParts; ++p) left[p] = along_keys<T>(weights[p], key);
-      WARPMAX_UNROLL
-      for (int d = 0; d < kColumns; d += 16) {
-        const Operand<T> values = along_tokens<Side::kRight>(v, lane, first_key + key, first + d);
-        WARPMAX_UNROLL
-        for (int p = 0; p < kParts; ++p) {
-          float* sums = out[p].value + (first + d) / 2;
-          left[p].add_product(values, sums, corrections.at(p, d));
-          if (key + 16 == kKeys) corrections.at(p, d).add_to(sums);  // early, to free them
-        }
+      for (int p = 0; p < kParts; ++p) {
+        typename Operand<T>::Corrections own;
+        left[p].add_product(values, out[p].value + d / 2, d < kKeptColumns ? kept.at(p, d) : own);
+        if (d >= kKeptColumns) own.add_to(out[p].value + d / 2);
       }
     }
+  };
+  if constexpr (sizeof(T) == 2) {
+    WARPMAX_UNROLL
+    for (int key = 0; key < kKeys; key += 16) add_run(weights, key, key);
+  } else {
+    // Unrolled, this spills. Registers cannot be indexed, so the weights move up after each run.
+    OwnWeights rest[] = {weights[0]};
+    WARPMAX_NO_UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      add_run(rest, 0, key);
+      WARPMAX_UNROLL
+      for (int e = 8; e < OwnWeights::kSize; ++e) rest[0][e - 8] = rest[0][e];
+    }
+    kept.add_to(out, kKeptColumns);
   }
 }
 
@@ -193,7 +203,7 @@ WARPMAX_DEVICE void multiply_scores(const SharedTile<T, kTokens, kTokens>& score
   constexpr int kPanel = SharedTile<T, kTokens, kSize>::kPanelColumns;
   const int lane = fresh_lane_index();
   Corrections<T, kColumns, kParts> corrections;
-  WARPMAX_UNROLL
+#pragma unroll sizeof(T) == 2 ? kTokens / 16 : 1
   for (int token = 0; token < kTokens; token += 16) {
     Operand<T> weights[kParts];
     WARPMAX_UNROLL
