@@ -7,6 +7,7 @@
 namespace warpmax::c_api {
 namespace {
 
+using attention::ChunkedParams;
 using attention::Params;
 using Given = warpmax_attention_params;
 
@@ -41,8 +42,13 @@ void set_sizes(Params& params, const Given& given) {
 }
 
 void set_packing(Params& params, const Given& given) {
-  require((given.cu_seqlens_q == nullptr) == (given.cu_seqlens_k == nullptr),
-          "one of cu_seqlens_q and cu_seqlens_k is null; a ragged batch takes both");
+  if (given.cache_lengths != nullptr) {
+    require(given.cu_seqlens_k == nullptr && given.seqused_k == nullptr,
+            "a cache takes cache_lengths, and neither cu_seqlens_k nor seqused_k");
+  } else {
+    require((given.cu_seqlens_q == nullptr) == (given.cu_seqlens_k == nullptr),
+            "one of cu_seqlens_q and cu_seqlens_k is null; a ragged batch takes both");
+  }
   if (given.cu_seqlens_q == nullptr) {
     require(given.seqused_q == nullptr && given.seqused_k == nullptr, "seqused needs cu_seqlens");
     return;
@@ -62,18 +68,25 @@ void set_packing(Params& params, const Given& given) {
 
 enum class Use : uint8_t { kRead, kWritten };
 
-View tokens_of(const Params& params, const warpmax_tensor& tensor, const char* name, Axis side,
-               Use use) {
+View tokens_of(const Params& params, const warpmax_tensor& tensor, const char* name,
+               RowIndex<int64_t> sizes, Use use) {
   const int bytes = size_of(params.type);
-  const int64_t count = side == kQuery ? params.out_tokens() : params.key_tokens();
-  const auto rows = {params.out_batches(), side == kQuery ? params.size[kHead] : params.key_heads,
-                     count};
-  require(tensor.data != nullptr || params.out_batches() * count == 0, name, ".data is null");
+  const auto rows = {sizes.batch, sizes.head, sizes.query};
+  require(tensor.data != nullptr || sizes.batch * sizes.query == 0, name, ".data is null");
   const View view = view_of(tensor, name, bytes, rows);
   require(!view || bytes > 2 || view.has_vector_rows(bytes), name,
           " has rows off a 16-byte boundary; half types take strides that are multiples of 8");
   if (use == Use::kWritten) require_writable(view, name, rows);
   return view;
+}
+
+View tokens_of(const Params& params, const warpmax_tensor& tensor, const char* name, Axis side,
+               Use use) {
+  const bool queries = side == kQuery;
+  return tokens_of(params, tensor, name,
+                   {params.out_batches(), queries ? params.size[kHead] : params.key_heads,
+                    queries ? params.out_tokens() : params.key_tokens()},
+                   use);
 }
 
 View rows_of(const Params& params, const warpmax_tensor& tensor, const char* name, int bytes,
@@ -85,11 +98,54 @@ View rows_of(const Params& params, const warpmax_tensor& tensor, const char* nam
   return view;
 }
 
-void set_tensors(Params& params, const Given& given) {
-  const int working = working_bytes(params.type);
-  params.q = tokens_of(params, given.q, "q", kQuery, Use::kRead);
+void set_pages(attention::Cache& cache, const Given& given) {
+  cache.pages = given.batch;
+  cache.page_size = Divisor(larger<int64_t>(given.keys, 1));
+  if (given.page_table == nullptr) return;
+  require(reinterpret_cast<uintptr_t>(given.page_table) % sizeof(int32_t) == 0,
+          "page_table is off a 4-byte boundary");
+  require_size(cache.table_stride = given.page_table_stride, "page_table_stride", 0, INT32_MAX);
+  require_size(cache.pages = given.pages, "pages", 0, INT32_MAX);
+  require_size(given.page_size, "page_size", 1, attention::kMaxLength);
+  require(given.page_size % attention::kPageMultiple == 0 && given.keys % given.page_size == 0,
+          "page_size got ", given.page_size, "; it takes a multiple of ", attention::kPageMultiple,
+          " that divides the ", given.keys, " keys");
+  cache.page_size = Divisor(given.page_size);
+  cache.page_table = given.page_table;
+}
+
+void set_cache(ChunkedParams& params, const Given& given) {
+  require(!params.bias && !params.hide && given.probs.data == nullptr,
+          "a cache takes no bias, hide or probs");
+  const bool appends = given.new_k.data != nullptr;
+  require(appends == (given.new_v.data != nullptr),
+          "one of new_k.data and new_v.data is null; appending takes both");
+  attention::Cache& cache = params.cache;
+  cache.lengths = {given.cache_lengths, given.offsets_are_int64 != 0};
+  set_pages(cache, given);
+  const RowIndex<int64_t> slots{cache.pages, given.key_heads,
+                                given.page_table != nullptr ? given.page_size : given.keys};
+  params.k = tokens_of(params, given.k, "k", slots, appends ? Use::kWritten : Use::kRead);
+  params.v = tokens_of(params, given.v, "v", slots, appends ? Use::kWritten : Use::kRead);
+  if (!appends) return;
+  const RowIndex<int64_t> added{params.out_batches(), given.key_heads, params.out_tokens()};
+  cache.new_k = tokens_of(params, given.new_k, "new_k", added, Use::kRead);
+  cache.new_v = tokens_of(params, given.new_v, "new_v", added, Use::kRead);
+  if (!params.ragged()) cache.new_keys = static_cast<int32_t>(given.queries);
+}
+
+void set_keys(ChunkedParams& params, const Given& given) {
+  if (given.cache_lengths != nullptr) return set_cache(params, given);
+  require(given.page_table == nullptr && given.new_k.data == nullptr && given.new_v.data == nullptr,
+          "page_table, new_k and new_v need cache_lengths");
   params.k = tokens_of(params, given.k, "k", kKey, Use::kRead);
   params.v = tokens_of(params, given.v, "v", kKey, Use::kRead);
+}
+
+void set_tensors(ChunkedParams& params, const Given& given) {
+  const int working = working_bytes(params.type);
+  params.q = tokens_of(params, given.q, "q", kQuery, Use::kRead);
+  set_keys(params, given);
   params.out = tokens_of(params, given.out, "out", kQuery, Use::kWritten);
   params.lse = rows_of(params, given.lse, "lse", working, Use::kWritten);
   params.lse_residual = rows_of(params, given.lse_residual, "lse_residual", working, Use::kWritten);
@@ -98,6 +154,7 @@ void set_tensors(Params& params, const Given& given) {
 }
 
 attention::Gradients gradients_of(const Params& params, const Given& given) {
+  require(given.cache_lengths == nullptr, "cache_lengths is set; a cache has no backward pass");
   require(attention::has_scores(params),
           "the sizes give no scores; the backward pass takes at least one");
   require(given.lse.data != nullptr, "lse.data is null; the backward pass reads it");
@@ -114,8 +171,8 @@ attention::Gradients gradients_of(const Params& params, const Given& given) {
           given.deterministic != 0};
 }
 
-Params params_of(const Given& given, bool tokens_are_a_bound = false) {
-  Params params;
+ChunkedParams params_of(const Given& given, bool tokens_are_a_bound = false) {
+  ChunkedParams params;
   params.tokens_are_a_bound = tokens_are_a_bound;
   set_sizes(params, given);
   const warpmax_score_options options =
@@ -125,6 +182,13 @@ Params params_of(const Given& given, bool tokens_are_a_bound = false) {
   params.dropout = attention::Dropout::make(options.dropout_seed, options.dropout_p);
   set_packing(params, given);
   set_tensors(params, given);
+  params.batch_invariant = given.batch_invariant != 0;
+  if (params.is_chunked()) {
+    require(options.dropout_p == 0, "dropout_p got ", options.dropout_p,
+            "; with a cache or batch_invariant it takes 0");
+    require_size(larger(given.head_size, given.value_size), "the larger head size", 1,
+                 attention::kMaxChunkedHeadSize);
+  }
   return params;
 }
 
@@ -142,7 +206,12 @@ void require_workspace(const Given& given, size_t bytes) {
 }
 
 void forward(const Given& given, cudaStream_t stream, bool tokens_are_a_bound = false) {
-  const Params params = params_of(given, tokens_are_a_bound);
+  const ChunkedParams params = params_of(given, tokens_are_a_bound);
+  if (params.is_chunked()) {
+    const attention::ChunkedPlan plan = make_chunked_plan(params, current_gpu());
+    require_workspace(given, plan.workspace_bytes());
+    return require_success(attention::cuda_backend::forward(params, plan, given.workspace, stream));
+  }
   const attention::Plan plan = make_plan(params, current_gpu(), given.workspace != nullptr);
   require_workspace(given, plan.workspace.bytes());
   require_success(attention::cuda_backend::forward(params, plan, given.workspace, stream));
@@ -166,8 +235,9 @@ warpmax_status warpmax_attention_forward_workspace(const warpmax_attention_param
   using namespace warpmax::c_api;
   return guarded([&] {
     require(bytes != nullptr, "bytes is null");
-    const Params call = params_of(read_params(params));
-    *bytes = make_plan(call, current_gpu()).workspace.bytes();
+    const ChunkedParams call = params_of(read_params(params));
+    *bytes = call.is_chunked() ? make_chunked_plan(call, current_gpu()).workspace_bytes()
+                               : make_plan(call, current_gpu()).workspace.bytes();
   });
 }
 

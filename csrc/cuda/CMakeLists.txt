@@ -1,5 +1,6 @@
 add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/generic.cu
-                                attention/device.cpp attention/shared_memory.cpp
+                                attention/chunked.cu attention/device.cpp
+                                attention/shared_memory.cpp
                                 softmax/clusters.cu softmax/entry.cpp
                                 softmax/scaled_copy.cu)
 set(targets warpmax_cuda)
@@ -46,6 +47,7 @@ if(hopper)
 endif()
 
 foreach(T IN ITEMS __half __nv_bfloat16)
+  add_instance(warpmax_cuda attention/chunked.cu.in attention_chunked_${T} ON)
   add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
   add_instance(warpmax_cuda attention/short.cu.in attention_short_${T} ON)
   if(hopper)

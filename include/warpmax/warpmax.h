@@ -182,6 +182,24 @@ typedef struct warpmax_attention_params {
   warpmax_tensor grad_bias; /* optional, in the working precision; added to, and may be broadcast */
   warpmax_tensor grad_sink; /* optional, as lse: one term per row */
   int32_t deterministic;
+  int32_t reserved; /* earlier headers had padding here, so it is never read */
+
+  /* The rest is for the forward pass, which then needs its workspace and takes no dropout. */
+  int32_t batch_invariant;
+
+  /* With cache_lengths, k and v are a cache, and `keys` is the most slots of a sequence. That takes
+   * no bias, hide or probs, and a ragged batch has no offsets of keys. A sequence that outgrows its
+   * slots, or needs a page out of range, writes nothing and gets NaN results. */
+  const void* cache_lengths; /* [batch], the keys already there; of the offsets' type */
+  /* Optional, [batch, keys / page_size]. With it, k's and v's batch strides lead from page to page.
+   */
+  const int32_t* page_table;
+  int64_t page_table_stride; /* from one sequence to the next */
+  int64_t pages;
+  int64_t page_size; /* a multiple of 16 */
+  /* Both optional, one for each query: they are first written behind the keys already there. */
+  warpmax_tensor new_k;
+  warpmax_tensor new_v;
 } warpmax_attention_params;
 
 /* Both give the workspace_bytes for these parameters on the current device. */

@@ -2,7 +2,11 @@
 
 #include <ATen/Parallel.h>
 
+#include <cstring>
+#include <vector>
+
 #include "cpu/attention/kernels.h"
+#include "warpmax/attention/schedule/cache_update.h"
 #include "warpmax/attention/schedule/unused_rows.h"
 
 namespace warpmax::attention::cpu_backend {
@@ -14,7 +18,7 @@ Plan make_cpu_plan(const Params& params, bool may_pack) {
   Plan plan;
   plan.tile = {tall ? 256 : 128, kTileKeys};
   if (may_pack) plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
-  plan.order = choose_order(params, plan);
+  plan_order(params, plan);
   TORCH_CHECK(plan.order.items() <= INT32_MAX, "attention got too many heads and queries");
   return plan;
 }
@@ -30,6 +34,14 @@ void fill_unused_rows(const UnusedResults& results) {
   }
 }
 
+void update_cache(const ChunkedArgs& args, int batch) {
+  const CacheUpdate update(args, batch);
+  const bool fits = update.fits({});
+  args.refused[batch] = fits ? 0 : 1;
+  if (fits) return update.append({}, std::memcpy);
+  update.refuse({}, [](char* row, int bytes) { std::memset(row, CacheUpdate::kNanByte, bytes); });
+}
+
 template <class Run>
 void on_each_thread(int64_t items, const Run& run) {
   std::atomic<uint32_t> next_item = 0;
@@ -39,12 +51,18 @@ void on_each_thread(int64_t items, const Run& run) {
 
 }  // namespace
 
-void forward(const Params& params) {
-  if (params.out_rows() == 0) return;
+void forward(const ChunkedParams& params) {
   if (params.ragged()) fill_unused_rows(unused_outputs(params));
   if (params.size[kBatch] == 0) return;
   params.dropout.copy_seed();
-  const KernelArgs args = make_kernel_args(params, make_cpu_plan(params, true), nullptr);
+  // A call with no queries may still append.
+  const Plan plan =
+      params.out_rows() == 0 ? Plan{.tile = kGenericTile} : make_cpu_plan(params, true);
+  std::vector<uint8_t> refused(params.cache ? params.size[kBatch] : 0);
+  const ChunkedArgs args{make_kernel_args(params, plan, nullptr), params.cache,
+                         params.batch_invariant, refused.data()};
+  for (int batch = 0; batch < std::ssize(refused); ++batch) update_cache(args, batch);
+  if (params.out_rows() == 0) return;
   on_each_thread(args.order.items(), [&](auto& next_item) { kernels().forward(args, next_item); });
 }
 

@@ -13,9 +13,9 @@ class Forward {
   using V = Vectorized<Acc>;
 
  public:
-  explicit Forward(const KernelArgs& args)
+  Forward(const KernelArgs& args, const ChunkedArgs* chunked)
       : args_(args),
-        tile_(args),
+        tile_(args, chunked),
         v_(kWorkingType<T>, most_keys(args) * args.value_size),
         part_(kWorkingType<T>, most_rows(args) * args.value_size) {}
 
@@ -28,7 +28,11 @@ class Forward {
       for (int row = 0; row < tile_.rows(); ++row) add_weights(row);
       tile_.drop(tile_.matrix());
       tile_.read(args_.v, args_.value_size, v_);
-      part_.set_product(tile_.matrix(), v_);
+      if (tile_.is_invariant()) {
+        set_ordered_product<Acc>(part_, tile_.matrix(), v_);
+      } else {
+        part_.set_product(tile_.matrix(), v_);
+      }
       part_.add_to<Acc>(out_.data());
     });
 

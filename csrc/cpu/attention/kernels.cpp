@@ -7,9 +7,9 @@
 namespace warpmax::attention::cpu_backend {
 namespace {
 
-void forward(const KernelArgs& args, std::atomic<uint32_t>& next_item) {
+void forward(const ChunkedArgs& args, std::atomic<uint32_t>& next_item) {
   dispatch_type<at::Half, at::BFloat16>(args.type, [&]<class T>() {
-    Forward<T> pass(args);
+    Forward<T> pass(args, args.cache || args.batch_invariant ? &args : nullptr);
     for (uint32_t item = next_item++; item < args.order.items(); item = next_item++) {
       Work work{};
       if (find_work(args, item, work)) pass.run(work);

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "cpu/capability.h"
+#include "warpmax/attention/plan/chunked_args.h"
 #include "warpmax/attention/plan/gradients.h"
 #include "warpmax/attention/schedule/work.h"
 
@@ -43,7 +44,7 @@ class BackwardItems {
 
 // Each takes items until none is left.
 struct Kernels {
-  void (*forward)(const KernelArgs&, std::atomic<uint32_t>& next_item);
+  void (*forward)(const ChunkedArgs&, std::atomic<uint32_t>& next_item);
   void (*backward)(const KernelArgs&, const Gradients&, std::atomic<uint32_t>& next_item);
 };
 

@@ -13,6 +13,8 @@ class Matrix {
   Matrix(at::ScalarType type, int64_t capacity);
 
   void reshape(int64_t rows, int64_t columns);
+  int64_t rows() const { return tensor_.size(0); }
+  int64_t columns() const { return columns_; }
 
   template <class T>
   T* row(int64_t index) const {

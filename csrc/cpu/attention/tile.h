@@ -2,10 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "cpu/attention/kernels.h"
-#include "cpu/attention/matrix.h"
+#include "cpu/attention/ordered_product.h"
 #include "cpu/row_scores.h"
 #include "warpmax/attention/plan/dropout_mask.h"
 
@@ -55,11 +56,15 @@ class ScoreTile {
   using V = Vectorized<Acc>;
 
  public:
-  explicit ScoreTile(const KernelArgs& args)
+  // `chunked` is the same call's, if it reads a cache or is batch-invariant.
+  explicit ScoreTile(const KernelArgs& args, const ChunkedArgs* chunked = nullptr)
       : args_(args),
+        chunked_(chunked),
         q_(kWorkingType<T>, most_rows(args) * args.head_size),
         k_(kWorkingType<T>, most_keys(args) * args.head_size),
-        scores_(kWorkingType<T>, most_rows(args) * most_keys(args)) {}
+        scores_(kWorkingType<T>, most_rows(args) * most_keys(args)) {
+    if (is_invariant()) transposed_k_.emplace(kWorkingType<T>, most_keys(args) * args.head_size);
+  }
 
   void start(const Work& work) {
     work_ = work;
@@ -68,6 +73,7 @@ class ScoreTile {
             [&](int row) { return args_.q.row(work.token(index(row))); });
   }
 
+  bool is_invariant() const { return chunked_ != nullptr && chunked_->batch_invariant; }
   int rows() const { return rows_; }
   RowIndex<int> index(int row) const { return work_.row(args_, row).index; }
   KeyRange<int> keys() const { return keys_; }
@@ -78,19 +84,23 @@ class ScoreTile {
 
   // Copies this tile's tokens of k or v.
   void read(const View& view, int features, Matrix& target) const {
-    fill<T>(target, keys_.end - keys_.begin, features,
-            [&](int row) { return view.row(work_.key_token(keys_.begin + row)); });
+    fill<T>(target, keys_.end - keys_.begin, features, [&](int row) {
+      const RowIndex<int> token = work_.key_token(keys_.begin + row);
+      return view.row(chunked_ != nullptr ? chunked_->cache.locate(token) : token);
+    });
   }
 
   // Calls step() with the products of each tile that has something visible.
   template <class Step>
   void for_each_tile(Step step) {
     const auto [begin, end] = work_.seen_by_any();
-    for (int key = begin / kWordKeys * kWordKeys; key < end; key += kTileKeys) {
-      keys_ = {key, smaller(key + kTileKeys, end)};
+    // A chunked call's tiles lie at fixed places, and it reads no key that no row sees.
+    const int alignment = chunked_ != nullptr ? kTileKeys : kWordKeys;
+    for (int key = begin / alignment * alignment; key < end; key += kTileKeys) {
+      keys_ = {chunked_ != nullptr ? larger(key, begin) : key, smaller(key + kTileKeys, end)};
       if (args_.hide && mask_hides_tile()) continue;
       read(args_.k, args_.head_size, k_);
-      scores_.set_product_with_transposed(q_, k_);
+      multiply_keys();
       step();
     }
   }
@@ -151,6 +161,12 @@ class ScoreTile {
   }
 
  private:
+  void multiply_keys() {
+    if (!transposed_k_) return scores_.set_product_with_transposed(q_, k_);
+    set_transposed<Acc>(*transposed_k_, k_);
+    set_ordered_product<Acc>(scores_, q_, *transposed_k_);
+  }
+
   bool mask_hides_tile() const {
     const int64_t stride = args_.hide.strides.along[kKey];
     const int rows = args_.hide.strides.along[kQuery] == 0 ? 1 : rows_;
@@ -164,12 +180,14 @@ class ScoreTile {
   }
 
   const KernelArgs& args_;
+  const ChunkedArgs* chunked_;
   Work work_{};
   int rows_ = 0;
   KeyRange<int> keys_;
   Matrix q_;
   Matrix k_;
   Matrix scores_;
+  std::optional<Matrix> transposed_k_;  // in a batch-invariant call
 };
 
 }  // namespace CPU_CAPABILITY

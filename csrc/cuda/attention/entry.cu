@@ -40,10 +40,7 @@ cudaError_t run(const Params& params, const Plan& plan, char* workspace, cudaStr
   if (params.size[kBatch] == 0) return cudaSuccess;
   if (plan.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
   WARPMAX_TRY(attend<T>({make_kernel_args(params, plan, workspace), plan, stream}));
-  if (!params.probs) return cudaSuccess;
-  const Plan generic = make_generic_plan(params);
-  if (generic.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return launch_probs<T>({make_kernel_args(params, generic, nullptr), generic, stream});
+  return write_probs(params, stream);
 }
 
 }  // namespace
@@ -73,6 +70,15 @@ cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream) 
   const dim3 grid(ceil_div(results.side.packing.tokens, kClearingThreads),
                   smaller(results.first.heads, kBlocksSharingHeads));
   return launch_kernel(fill_unused_rows_kernel, grid, kClearingThreads, 0, stream, results);
+}
+
+cudaError_t write_probs(const Params& params, cudaStream_t stream) {
+  if (!params.probs) return cudaSuccess;
+  const Plan generic = make_generic_plan(params);
+  if (generic.order.items() > INT32_MAX) return cudaErrorInvalidConfiguration;
+  return dispatch_type<__half, __nv_bfloat16>(params.type, [&]<class T>() {
+    return launch_probs<T>({make_kernel_args(params, generic, nullptr), generic, stream});
+  });
 }
 
 cudaError_t forward(const Params& params, const Plan& plan, void* workspace, cudaStream_t stream) {

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime_api.h>
 
+#include "warpmax/attention/plan/chunked_args.h"
 #include "warpmax/attention/schedule/key_work.h"
 #include "warpmax/attention/schedule/unused_rows.h"
 
@@ -44,6 +45,9 @@ template <class T, int kShape>
 cudaError_t launch_decode(const Launch& launch);
 
 template <class T>
+cudaError_t launch_chunked(const ChunkedArgs& args, const Plan& plan, cudaStream_t stream);
+
+template <class T>
 cudaError_t launch_generic(const Launch& launch);
 template <class T>
 cudaError_t launch_generic(const BackwardLaunch& launch);
@@ -56,6 +60,8 @@ cudaError_t launch_bias_gradient(const BackwardLaunch& launch);
 // Does nothing if the plan has no summary. `shown_before` is optional.
 cudaError_t summarise_mask(const Launch& launch, int* shown_before = nullptr);
 cudaError_t fill_unused_rows(const UnusedResults& results, cudaStream_t stream);
+// Does nothing if the call wants none.
+cudaError_t write_probs(const Params& params, cudaStream_t stream);
 
 // `bytes` must be the same in every launch of a kernel.
 cudaError_t allow_shared_memory(const void* kernel, int bytes);

@@ -67,12 +67,14 @@ bool pays_to_align(const Tensor& bias, const attention::Params& params) {
          rows >= kFewestUses * unexpanded(bias, bias.dim() - 1).numel() / size[kKey];
 }
 
-Tensor addressable(const Tensor& tokens) {
+bool is_addressable(const Tensor& tokens) {
   const int64_t size = kernel_features(tokens);
-  const bool fits =
-      size == tokens.size(-1) && (needs_vectors(tokens) ? tokens_of(tokens).has_vector_rows(2)
-                                                        : size == 1 || tokens.stride(-1) == 1);
-  return fits ? tokens : copied(tokens, size);
+  return size == tokens.size(-1) && (needs_vectors(tokens) ? tokens_of(tokens).has_vector_rows(2)
+                                                           : size == 1 || tokens.stride(-1) == 1);
+}
+
+Tensor addressable(const Tensor& tokens) {
+  return is_addressable(tokens) ? tokens : copied(tokens, kernel_features(tokens));
 }
 
 attention::Integers integers_of(Tensor& tensor) {
@@ -120,10 +122,16 @@ c10::DataPtr workspace(int64_t bytes) {
 }
 #endif
 
-void launch_forward(const attention::Params& params, [[maybe_unused]] at::Device device) {
+void launch_forward(const attention::ChunkedParams& params, [[maybe_unused]] at::Device device) {
 #ifdef WARPMAX_WITH_CUDA
   if (device.is_cuda()) {
     const c10::cuda::CUDAGuard guard(device);
+    if (params.is_chunked()) {
+      const attention::ChunkedPlan plan = attention::make_chunked_plan(params, current_gpu());
+      return check_launch(attention::cuda_backend::forward(params, plan,
+                                                           workspace(plan.workspace_bytes()).get(),
+                                                           c10::cuda::getCurrentCUDAStream()));
+    }
     const attention::Plan plan = attention::make_plan(params, current_gpu());
     return check_launch(attention::cuda_backend::forward(
         params, plan, workspace(plan.workspace.bytes()).get(), c10::cuda::getCurrentCUDAStream()));
@@ -154,6 +162,14 @@ Tensor unexpanded(Tensor tensor, int64_t dims) {
       tensor = tensor.narrow(dim, 0, 1);
   }
   return tensor;
+}
+
+void check_addressable(const Tensor& tokens, const char* name) {
+  TORCH_CHECK_VALUE(
+      tokens.numel() == 0 || is_addressable(tokens), name, " got shape ", tokens.sizes(),
+      " and strides ", tokens.strides(), " at the offset ", tokens.storage_offset(),
+      "; it is never copied, so it takes adjacent features",
+      needs_vectors(tokens) ? ", a multiple of 8 of them, on 16-byte boundaries" : "");
 }
 
 AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArrayRef scores)
@@ -190,6 +206,7 @@ AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArra
     view = lacking == 0 ? scores_of(tensor) : view_of(tensor, {kHead, kBatch});
   });
   params_.window = window_of(options_);
+  params_.batch_invariant = options_.flag("batch_invariant");
   params_.dropout = attention::Dropout::make(seed_of(options_), dropout_p_of(options_));
   if (params_.dropout.seed != nullptr && options_.has("dropout_scale"))
     params_.dropout.keep_scale = Real(options_["dropout_scale"].toDouble());
@@ -206,6 +223,30 @@ void AttentionCall::forward(const AttentionResults& results) {
   if (inputs_.ragged() && params_.lse_residual) results.lse_residual.zero_();
   launch_forward(params_, inputs_.q.device());
   out.finish();
+}
+
+void AttentionCall::forward(CacheInputs cache, const AttentionResults& results) {
+  attention::Cache& view = params_.cache;
+  view.lengths = integers_of(cache.lengths);
+  view.left_padding = integers_of(cache.left_padding);
+  Tensor table = cache.batch_rows.defined() ? cache.batch_rows.unsqueeze(1) : cache.page_table;
+  const int64_t page_size = inputs_.k.size(1);
+  const int64_t entries = table.defined() ? table.size(1) : 1;
+  if (table.defined()) {
+    if (entries > 1 && table.stride(1) != 1) table = table.contiguous();
+    view.page_table = table.const_data_ptr<int32_t>();
+    view.table_stride = table.stride(0);
+  }
+  view.pages = inputs_.k.size(0);
+  view.page_size = Divisor(larger<int64_t>(page_size, 1));
+  params_.size[kKey] =
+      smaller(smaller(entries, attention::kMaxLength) * page_size, attention::kMaxLength);
+  if (cache.new_k.defined()) {
+    view.new_k = tokens_of(cache.new_k = addressable(cache.new_k));
+    view.new_v = tokens_of(cache.new_v = addressable(cache.new_v));
+    if (!inputs_.ragged()) view.new_keys = static_cast<int32_t>(cache.new_k.size(1));
+  }
+  forward(results);
 }
 
 void AttentionCall::backward(const AttentionResults& results, const AttentionGradients& gradients,

@@ -1,13 +1,16 @@
 // From checked tensors to the kernels' parameters, and on to the back end of their device.
 #pragma once
 
-#include "attention/inputs.h"
-#include "warpmax/attention/plan/params.h"
+#include "attention/cache_inputs.h"
+#include "warpmax/attention/plan/chunked.h"
 
 namespace warpmax::ops {
 
 // With a size of 1 where its first `dims` dimensions were broadcast.
 Tensor unexpanded(Tensor tensor, int64_t dims);
+
+// Raises where a call would have to copy the tokens.
+void check_addressable(const Tensor& tokens, const char* name);
 
 // All but `out` may be undefined.
 struct AttentionResults {
@@ -35,13 +38,14 @@ class AttentionCall {
   AttentionCall(AttentionInputs inputs, Values options, at::IntArrayRef scores);
 
   void forward(const AttentionResults& results);
+  void forward(CacheInputs cache, const AttentionResults& results);  // k and v are the cache
   void backward(const AttentionResults& results, const AttentionGradients& gradients,
                 bool deterministic);
 
  private:
   AttentionInputs inputs_;
   Values options_;
-  attention::Params params_;
+  attention::ChunkedParams params_;
 };
 
 }  // namespace warpmax::ops

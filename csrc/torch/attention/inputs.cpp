@@ -1,12 +1,10 @@
 #include "attention/inputs.h"
 
 #include "checks.h"
-#include "warpmax/attention/plan/params.h"
+#include "warpmax/attention/plan/chunked.h"
 
 namespace warpmax::ops {
-namespace {
 
-// Sizes that tracing does not know yet are checked when the graph runs.
 bool may_equal(const c10::SymInt& a, const c10::SymInt& b) {
   return TORCH_GUARD_OR_TRUE(a.sym_eq(b));
 }
@@ -57,8 +55,6 @@ void check_side(const PackedSide& side, const std::string& letter, const Tensor&
                     side.used.sym_sizes(), "; it takes a length for each of ", batch, " sequences");
 }
 
-}  // namespace
-
 AttentionInputs::AttentionInputs(const Values& arguments)
     : q(arguments.tensor("q")),
       k(arguments.tensor("k")),
@@ -76,17 +72,9 @@ c10::SymDimVector AttentionInputs::check(const Values& options) const {
                         (ragged() || may_equal(k.sym_size(0), q.sym_size(0))),
                     "k got shape ", k.sym_sizes(), "; it takes the ", ragged() ? "" : "batch and ",
                     "head size of q, whose shape is ", q.sym_sizes());
-  for (int64_t dim = 0; dim + 1 < k.dim(); ++dim) {
-    TORCH_CHECK_VALUE(may_equal(v.sym_size(dim), k.sym_size(dim)), "v got shape ", v.sym_sizes(),
-                      "; but for the last dimension it takes k's shape ", k.sym_sizes());
-  }
-  const c10::SymInt heads = q.sym_size(-2);
-  const c10::SymInt key_heads = k.sym_size(-2);
-  const bool has_key_heads = TORCH_GUARD_OR_TRUE(key_heads.sym_gt(0));
-  TORCH_CHECK_VALUE(may_equal(has_key_heads ? heads % key_heads : heads, 0), "k got ", key_heads,
-                    " heads; it takes a number that divides q's ", heads,
-                    ". Heads are the last dimension but one");
+  check_key_heads("k", "v");
 
+  const c10::SymInt heads = q.sym_size(-2);
   c10::SymDimVector shape;
   if (ragged()) {
     check_integers(queries.offsets, "cu_seqlens_q", q);
@@ -100,6 +88,29 @@ c10::SymDimVector AttentionInputs::check(const Values& options) const {
   }
   check_options(options, {shape, q.scalar_type(), q.device()});
   return shape;
+}
+
+void AttentionInputs::check_key_heads(const char* k_name, const char* v_name) const {
+  for (int64_t dim = 0; dim + 1 < k.dim(); ++dim) {
+    TORCH_CHECK_VALUE(may_equal(v.sym_size(dim), k.sym_size(dim)), v_name, " got shape ",
+                      v.sym_sizes(), "; but for the last dimension it takes ", k_name, "'s shape ",
+                      k.sym_sizes());
+  }
+  const c10::SymInt heads = q.sym_size(-2);
+  const c10::SymInt key_heads = k.sym_size(-2);
+  const bool has_key_heads = TORCH_GUARD_OR_TRUE(key_heads.sym_gt(0));
+  TORCH_CHECK_VALUE(may_equal(has_key_heads ? heads % key_heads : heads, 0), k_name, " got ",
+                    key_heads, " heads; it takes a number that divides q's ", heads,
+                    ". Heads are the last dimension but one");
+}
+
+void AttentionInputs::check_may_be_invariant(const Values& options) const {
+  TORCH_CHECK_VALUE(dropout_p_of(options) == 0, "dropout_p got ", dropout_p_of(options),
+                    "; with batch_invariant it takes 0, as a row's mask depends on its place");
+  constexpr int64_t kMost = attention::kMaxChunkedHeadSize;
+  TORCH_CHECK_VALUE(may_lie_in(q.sym_size(-1), 1, kMost) && may_lie_in(v.sym_size(-1), 1, kMost),
+                    "q and v got the head sizes ", q.sym_size(-1), " and ", v.sym_size(-1),
+                    "; with batch_invariant they take 1 to ", kMost);
 }
 
 }  // namespace warpmax::ops

@@ -1,13 +1,10 @@
 // The attention ops. Higher derivatives and the vmap rules are in Python.
 #include <ATen/Context.h>
 #include <ATen/OpMathType.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros_like.h>
 
-#include <algorithm>
-#include <numeric>
-
 #include "attention/call.h"
+#include "attention/results.h"
 #include "autograd_node.h"
 #include "back_end.h"
 #include "checks.h"
@@ -16,41 +13,6 @@
 
 namespace warpmax::ops {
 namespace {
-
-c10::SymDimVector out_shape(const Tensor& q, const Tensor& v) {
-  c10::SymDimVector shape(q.sym_sizes());
-  shape.back() = v.sym_size(-1);
-  return shape;
-}
-
-// `order` lists the dimensions but the last, from the outermost in memory. None: as they come.
-Tensor allocate_out(const Tensor& q, const Tensor& v, const c10::IValue& order) {
-  const c10::SymDimVector shape = out_shape(q, v);
-  if (order.isNone()) return allocate(q, shape, q.scalar_type());
-  const std::vector<int64_t> dims = order.toIntVector();
-  at::DimVector all(shape.size() - 1);
-  std::iota(all.begin(), all.end(), 0);
-  TORCH_CHECK_VALUE(std::ranges::is_permutation(dims, all), "out_order got ", dims,
-                    "; it takes a permutation of ", all);
-  c10::SymDimVector strides(shape.size(), 1);
-  c10::SymInt stride = shape.back();
-  for (auto dim = dims.rbegin(); dim != dims.rend(); ++dim) {
-    strides[*dim] = stride;
-    stride *= shape[*dim];
-  }
-  return at::empty_strided_symint(shape, strides, q.options());
-}
-
-c10::SymDimVector rows_shape(const Tensor& q) {
-  c10::SymDimVector shape(q.sym_sizes());
-  shape.pop_back();
-  std::swap(shape.end()[-1], shape.end()[-2]);
-  return shape;
-}
-
-Tensor allocate_rows(const Tensor& q) {
-  return allocate(q, rows_shape(q), at::toOpMathType(q.scalar_type()));
-}
 
 void check_result(const Tensor& tensor, const char* name, const Tensor& q,
                   c10::SymIntArrayRef shape, at::ScalarType type) {
@@ -81,6 +43,7 @@ Values attention_op(const Values& arguments) {
   const c10::SymDimVector scores = inputs.check(arguments);
   const bool wants_probs = arguments.flag("wants_probs");
   TORCH_CHECK_VALUE(!wants_probs || !inputs.ragged(), "a ragged batch has no probs");
+  if (arguments.flag("batch_invariant")) inputs.check_may_be_invariant(arguments);
 
   AttentionResults results{.out = allocate_out(q, inputs.v, arguments["out_order"])};
   RowNumbers residual;
@@ -145,7 +108,8 @@ Values attention_backward_op(const Values& given) {
 
 Values keep_for_attention_backward(const Values& arguments, const Values& results) {
   Values kept = arguments;
-  for (const Name name : Names{"wants_lse", "wants_probs", "out_order", "seed"}) kept.set(name, {});
+  for (const Name name : Names{"wants_lse", "wants_probs", "out_order", "seed", "batch_invariant"})
+    kept.set(name, {});
   for (const Name name : Names{"out", "lse", "lse_residual"}) kept.set(name, results[name]);
   return kept;
 }
@@ -172,9 +136,10 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
       "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
       "Tensor? seqused_q, Tensor? seqused_k, SymInt max_seqlen_q, SymInt max_seqlen_k" +
       first_options_schema() + ", bool deterministic, ";
-  const std::string later = ", float? dropout_scale=None" + later_options_schema();
+  const std::string scaling = ", float? dropout_scale=None";
   Op::define(library, "attention",
-             inputs + "bool wants_lse, bool wants_probs, int[]? out_order=None" + later,
+             inputs + "bool wants_lse, bool wants_probs, int[]? out_order=None" + scaling +
+                 ", bool batch_invariant=False" + later_options_schema(),
              {"out", "lse", "lse_residual", "probs"}, attention_op,
              Derivative{{"q", "k", "v", "bias", "sink"},
                         {"out", "lse"},
@@ -188,7 +153,7 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
              inputs +
                  "Tensor out, Tensor lse, Tensor lse_residual, Tensor grad_out, Tensor? grad_lse, "
                  "bool wants_bias" +
-                 later,
+                 scaling + later_options_schema(),
              {"grad_q", "grad_k", "grad_v", "grad_bias", "sink_rows"}, attention_backward_op);
 }
 

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "warpmax/attention/plan/backward.h"
+#include "warpmax/attention/plan/chunked.h"
 #include "warpmax/attention/plan/dropout_mask.h"
 #include "warpmax/attention/plan/forward.h"
 
@@ -18,6 +19,10 @@ cudaError_t current_device(Device& device);
 // For fp16 and bf16, q, k, v and out have vector rows, and both head sizes are multiples of 8.
 // `workspace` has plan.workspace.bytes(), of any content, on a 16-byte boundary.
 cudaError_t forward(const Params& params, const Plan& plan, void* workspace, cudaStream_t stream);
+
+// The same holds here, for a cache's new keys and values too, with plan.workspace_bytes().
+cudaError_t forward(const ChunkedParams& params, const ChunkedPlan& plan, void* workspace,
+                    cudaStream_t stream);
 
 // The same holds for the gradients of q, k, v and out. `params` has the forward pass's results,
 // and has_scores().

@@ -7,9 +7,8 @@
 
 namespace warpmax::attention::generic {
 
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    forward_kernel(const __grid_constant__ KernelArgs args) {
+template <class T, class Args = KernelArgs>
+__global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant__ Args args) {
   extern __shared__ __align__(128) char memory[];
   Products<T>& products = *reinterpret_cast<Products<T>*>(memory);
   if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) args.dropout.copy_seed();
@@ -31,7 +30,7 @@ __global__ void __launch_bounds__(kThreads)
     softmax.add_weights(args, scores);
     // O += P·V
     rules.drop(scores);
-    products.add_weighted(scores, Tokens::keys(args.v, args.value_size, work, tile.key),
+    products.add_weighted(scores, key_tokens(args, args.v, args.value_size, work, tile.key),
                           first_column, out);
   }
 

@@ -30,6 +30,9 @@ struct Tokens {
             features};
   }
 
+  WARPMAX_DEVICE bool has(int token) const { return token < count; }
+  WARPMAX_DEVICE const char* row(int token) const { return first + token * stride; }
+
   // The block writes a tile of them, from `first_column` on.
   template <class T, class Factor = double>
   WARPMAX_DEVICE void store(int first_column, const Fragment<double, kGenericValueColumns>& values,
@@ -44,6 +47,12 @@ struct Tokens {
     }
   }
 };
+
+// Arguments whose keys lie in pages have an overload of their own.
+WARPMAX_DEVICE Tokens key_tokens(const KernelArgs&, const View& view, int features,
+                                 const Work& work, int key) {
+  return Tokens::keys(view, features, work, key);
+}
 
 // The padding puts the rows that a warp reads at once in different banks.
 template <class T, int kTokens, int kColumns>
@@ -68,7 +77,8 @@ class Products {
 
  public:
   // The whole block calls these. a * transposed b:
-  WARPMAX_DEVICE Fragment<Acc, kKeys> dot(const Tokens& a, const Tokens& b) {
+  template <class AnyTokens>
+  WARPMAX_DEVICE Fragment<Acc, kKeys> dot(const Tokens& a, const AnyTokens& b) {
     const int first_row = warp_index() * kWarpRows;
     Fragment<Acc, kKeys> scores[1] = {};
     for (int d = 0; d < a.features; d += kFeatures) {
@@ -93,14 +103,16 @@ class Products {
     return scores[0];
   }
 
-  WARPMAX_DEVICE Fragment<Acc, kKeys> with_keys(const KernelArgs& args, const Work& work, int key) {
+  template <class Args>
+  WARPMAX_DEVICE Fragment<Acc, kKeys> with_keys(const Args& args, const Work& work, int key) {
     return dot(Tokens::queries(args.q, args.head_size, work),
-               Tokens::keys(args.k, args.head_size, work, key));
+               key_tokens(args, args.k, args.head_size, work, key));
   }
 
   // sums += weights * the tokens' features from `column` on. The sums are in fp64: beside one
   // large term, fp32 would lose the small ones of a long row.
-  WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const Tokens& tokens,
+  template <class AnyTokens>
+  WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const AnyTokens& tokens,
                                    int column, Fragment<double, kGenericValueColumns>& sums) {
     ptx::sync_threads();  // the last tiles have been read
     fill<kKeys, kGenericValueColumns>(v_, tokens, column);
@@ -124,16 +136,16 @@ class Products {
   }
 
  private:
-  template <int kTokens, int kColumns>
-  static WARPMAX_DEVICE void fill(Tile<kTokens, kColumns>& tile, const Tokens& tokens,
+  template <int kTokens, int kColumns, class AnyTokens>
+  static WARPMAX_DEVICE void fill(Tile<kTokens, kColumns>& tile, const AnyTokens& tokens,
                                   int first_column) {
     const int column = threadIdx.x % kColumns;
-    const char* corner = tokens.first + (first_column + column) * sizeof(T);
-    const int count = first_column + column < tokens.features ? tokens.count : 0;
+    const int feature = first_column + column;
 #pragma unroll 8
     for (int token = threadIdx.x / kColumns; token < kTokens; token += kThreads / kColumns) {
-      const auto* source = reinterpret_cast<const T*>(corner + token * tokens.stride);
-      tile.at(token, column) = token < count ? *source : T(0.0F);
+      tile.at(token, column) = feature < tokens.features && tokens.has(token)
+                                   ? reinterpret_cast<const T*>(tokens.row(token))[feature]
+                                   : T(0.0F);
     }
   }
 

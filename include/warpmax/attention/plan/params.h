@@ -19,10 +19,13 @@ struct Integers {
   const void* data = nullptr;  // null: absent
   bool wide = false;
 
+  WARPMAX_INLINE int64_t at(int64_t index) const {
+    return wide ? static_cast<const int64_t*>(data)[index]
+                : static_cast<const int32_t*>(data)[index];
+  }
+
   WARPMAX_INLINE int32_t clamped_at(int64_t index, int64_t most) const {
-    const int64_t value =
-        wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
-    return static_cast<int32_t>(clamped<int64_t>(value, 0, most));
+    return static_cast<int32_t>(clamped<int64_t>(at(index), 0, most));
   }
 };
 

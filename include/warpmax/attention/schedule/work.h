@@ -81,7 +81,9 @@ WARPMAX_INLINE void find_sequence(const Packing& packing, const Divisor& tile_to
   index.tile -= start(index.batch);
 }
 
-WARPMAX_INLINE void start_sequence(const KernelArgs& args, int batch, Work& work) {
+// Args is KernelArgs, or ChunkedArgs, whose keys may be a cache's.
+template <class Args>
+WARPMAX_INLINE void start_sequence(const Args& args, int batch, Work& work) {
   work.batch = batch;
   work.queries = args.queries_of(batch);
   work.keys = args.keys_of(batch);
@@ -112,7 +114,8 @@ WARPMAX_INLINE uint32_t chunk_count(const KernelArgs& args, Sequence keys) {
 }
 
 // False if the sequence has no such tile.
-WARPMAX_INLINE bool start_tile(const KernelArgs& args, TileIndex index, Work& work) {
+template <class Args>
+WARPMAX_INLINE bool start_tile(const Args& args, TileIndex index, Work& work) {
   start_sequence(args, index.batch, work);
   if (int64_t{index.tile} * args.tile_queries.value() >= work.queries.length) return false;
   set_query_tile(args, index.head * args.packed_heads.value(), index.tile, work);
@@ -121,7 +124,8 @@ WARPMAX_INLINE bool start_tile(const KernelArgs& args, TileIndex index, Work& wo
 }
 
 // An item of a plan that splits no keys. False for the items of a ragged batch that no tile has.
-WARPMAX_INLINE bool find_work(const KernelArgs& args, uint32_t item, Work& work) {
+template <class Args>
+WARPMAX_INLINE bool find_work(const Args& args, uint32_t item, Work& work) {
   TileIndex index = args.order[item];
   if (args.numbering == Numbering::kByQueryTile)
     find_sequence(args.packed_queries, args.tile_queries, args.size[kBatch], index);

@@ -8,25 +8,24 @@
 
 namespace warpmax::attention::sm80 {
 
+// A warp's runs of 16 rows.
 template <class Traits>
-__global__ void __launch_bounds__(kThreads, 2)
-    forward_kernel(const __grid_constant__ KernelArgs args) {
+inline constexpr int kPartsOf = Traits::kRows / kWarps / kWarpRows;
+
+template <class Traits>
+WARPMAX_DEVICE int first_row(uint32_t thread, int part) {
+  return (thread / kLanes * kPartsOf<Traits> + part) * kWarpRows;
+}
+
+// Adds the key tiles of `found` to a warp's sums. `tiles` has been started with that work.
+template <class Traits, class Args, class AnyTiles, int kParts>
+WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Work& found,
+                                    OnlineSoftmax<typename Traits::T> (&softmax)[kParts],
+                                    Fragment<float, Traits::kValueSize> (&out)[kParts]) {
   using T = typename Traits::T;
   constexpr int kKeys = Traits::kKeys;
   constexpr Options kOptions = kOptionsOf<Traits>;
-  constexpr int kParts = Traits::kRows / kWarps / kWarpRows;  // a warp's runs of 16 rows
-  static_assert(sizeof(Tiles<Traits>) <= 99 * 1024, "consumer GPUs give a block no more");
-  extern __shared__ __align__(128) char memory[];
-  Tiles<Traits>& tiles = *reinterpret_cast<Tiles<Traits>*>(memory);
-
-  if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
-  Work found;
-  if (!find_split_work(args, blockIdx.x, found)) return;
-  tiles.start(args, found);
   const Work& work = tiles.work;
-  const auto first_row = [](uint32_t thread, int part) {
-    return (thread / kLanes * kParts + part) * kWarpRows;
-  };
   KeyTiles<kKeys, Traits::kGeneral> key_tiles(args, found);
   KeyTile next;
   bool has_next = key_tiles.next(args, work, next);
@@ -35,8 +34,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     tiles.load_keys(args, next.key);
   }
 
-  OnlineSoftmax<T> softmax[kParts];
-  Fragment<float, Traits::kValueSize> out[kParts] = {};
   while (has_next) {
     const KeyTile tile = next;
     // S = Q·Kᵀ
@@ -44,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     ptx::sync_threads();  // the keys are here, and the last values have been read
     tiles.load_values(args, tile.key);
     Fragment<float, kKeys> scores[kParts] = {};
-    multiply_keys(tiles.q, first_row(threadIdx.x, 0), tiles.k, scores);
+    multiply_keys(tiles.q, first_row<Traits>(threadIdx.x, 0), tiles.k, scores);
 
     has_next = key_tiles.next(args, work, next);
     ptx::await_copies();
@@ -55,8 +52,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     uint32_t weights[kParts][kKeys / 4];
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
-      const TileRules<T, kKeys, kOptions> rules(args, work, first_row(fresh_thread_index(), p),
-                                                tile);
+      const TileRules<T, kKeys, kOptions> rules(args, work,
+                                                first_row<Traits>(fresh_thread_index(), p), tile);
       rules.apply(scores[p]);
       softmax[p].update_maxima(args, scores[p],
                                [&](const auto& factors) { factors.apply(out[p]); });
@@ -69,11 +66,31 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (kParts == 2 && Traits::kValueSize == 128) ptx::finish_first(softmax[kParts - 1].checksum());
     multiply_values(weights, tiles.v, out);
   }
+}
+
+template <class Traits>
+__global__ void __launch_bounds__(kThreads, 2)
+    forward_kernel(const __grid_constant__ KernelArgs args) {
+  using T = typename Traits::T;
+  constexpr int kParts = kPartsOf<Traits>;
+  static_assert(sizeof(Tiles<Traits>) <= 99 * 1024, "consumer GPUs give a block no more");
+  extern __shared__ __align__(128) char memory[];
+  Tiles<Traits>& tiles = *reinterpret_cast<Tiles<Traits>*>(memory);
+
+  if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
+  Work found;
+  if (!find_split_work(args, blockIdx.x, found)) return;
+  tiles.start(args, found);
+  const Work& work = tiles.work;
+  OnlineSoftmax<T> softmax[kParts];
+  Fragment<float, Traits::kValueSize> out[kParts] = {};
+  attend_to_tiles<Traits>(args, tiles, found, softmax, out);
 
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
-    const auto final = finish_rows(args, work, first_row(fresh_thread_index(), p), softmax[p]);
-    store_rows<T>(args, work, first_row(fresh_thread_index(), p), out[p], final);
+    const auto final =
+        finish_rows(args, work, first_row<Traits>(fresh_thread_index(), p), softmax[p]);
+    store_rows<T>(args, work, first_row<Traits>(fresh_thread_index(), p), out[p], final);
   }
 }
 

@@ -1,0 +1,83 @@
+// Folds the extra splits into each row's first, and writes its results. Rows with no extra splits
+// come here too, so that all are finished by the same instructions.
+#pragma once
+
+#include "warpmax/attention/chunked/fold.cuh"
+#include "warpmax/attention/schedule/chunks.h"
+#include "warpmax/attention/schedule/unused_rows.h"
+#include "warpmax/attention/tile/row_result.h"
+#include "warpmax/mma/warp.cuh"
+#include "warpmax/ptx/early_start.cuh"
+#include "warpmax/ptx/half.cuh"
+
+namespace warpmax::attention::chunked {
+
+inline constexpr int kFinishWarps = 4;
+
+// Where a row's sums lie, split by split.
+struct PartialRows {
+  int64_t first;
+  int64_t first_extra = 0;
+  int64_t stride = 0;
+  int extra_splits = 0;
+
+  WARPMAX_DEVICE PartialRows(const ChunkedArgs& args, Sequence queries, RowIndex<int> row)
+      : first(partial_row(args, queries, row, kFirstSplit)) {
+    if (args.most_extra_items == 0) return;
+    const SequenceSplits splits(args, queries, args.keys_of(row.batch));
+    const uint32_t item = splits.extra_item({.head = args.packed_heads.quotient(row.head),
+                                             .tile = args.tile_queries.quotient(row.query),
+                                             .split = 1});
+    first_extra = partial_row(args, queries, row, args.first_extra_item[row.batch] + item);
+    stride = splits.split_items() * args.item_rows;
+    extra_splits = splits.extra_splits();
+  }
+};
+
+// A warp to a row, and a lane to four features.
+template <class T>
+__global__ void __launch_bounds__(kFinishWarps* kLanes)
+    finish_kernel(const __grid_constant__ ChunkedArgs args) {
+  const uint32_t number = blockIdx.x * kFinishWarps + warp_index();
+  const uint32_t heads = args.size[kHead];
+  const uint32_t tokens = args.out_tokens();
+  const RowIndex<int> token{static_cast<int>(number / heads / tokens),
+                            static_cast<int>(number % heads),
+                            static_cast<int>(number / heads % tokens)};
+  ptx::await_last_kernel();
+  if (number >= args.out_rows()) return;
+  const int batch =
+      args.ragged() ? RaggedSide::queries(args).sequence_at(token.query) : token.batch;
+  const Sequence queries = args.queries_of(batch);
+  const int query = token.query - queries.start;
+  if (query < 0 || query >= queries.length) return;
+  const PartialRows rows(args, queries, {batch, token.head, query});
+
+  for (int column = 4 * lane_index(); column < args.value_size; column += 4 * kLanes) {
+    const auto values_at = [&](int64_t row) {
+      return *reinterpret_cast<const float4*>(args.split_values + row * args.value_size + column);
+    };
+    WeightSum<float> total = args.split_sums[rows.first];
+    float4 sums = values_at(rows.first);
+#pragma unroll 8
+    for (int split = 0; split < rows.extra_splits; ++split) {
+      const int64_t row = rows.first_extra + split * rows.stride;
+      const Fold fold(total, args.split_sums[row]);
+      const float4 part = values_at(row);
+      total = fold.total();
+      sums = {fold.add(sums.x, part.x), fold.add(sums.y, part.y), fold.add(sums.z, part.z),
+              fold.add(sums.w, part.w)};
+    }
+
+    const RowResult<float> result = finish_row(args, token.head, total);
+    // Adding 0 turns -0 into 0. Which of the two a sum is depends on the empty chunks before it.
+    const auto pack = [&](float low, float high) {
+      return ptx::pack_scaled<T>(__fadd_rn(low, 0), __fadd_rn(high, 0), result.factor);
+    };
+    *reinterpret_cast<uint2*>(args.out.row<T>(token) + column) = {pack(sums.x, sums.y),
+                                                                  pack(sums.z, sums.w)};
+    if (column == 0) result.write_lse(args, token);
+  }
+}
+
+}  // namespace warpmax::attention::chunked

@@ -1,0 +1,107 @@
+// The launch plan of a forward pass that reads a cache, or is batch-invariant.
+#pragma once
+
+#include "warpmax/attention/plan/cache.h"
+#include "warpmax/attention/plan/forward.h"
+
+namespace warpmax::attention {
+
+// It takes no dropout, and a cache takes no hide, bias or probs.
+struct ChunkedParams : Params {
+  Cache cache;
+  bool batch_invariant = false;
+
+  // Otherwise it is an ordinary call.
+  constexpr bool is_chunked() const { return cache || batch_invariant; }
+};
+
+// These two fix the order of a batch-invariant row's sums, and so its bits.
+inline constexpr int kChunkedTileKeys = 64;
+inline constexpr int kInvariantChunkKeys = 1024;
+
+inline constexpr int kShortestChunkKeys = 128;  // in other calls
+
+struct ChunkedShape {
+  int head_size;
+  int value_size;
+  int rows[2];  // by variant
+};
+
+inline constexpr ChunkedShape kChunkedShapes[] = {
+    {64, 64, {128, 64}}, {128, 128, {128, 64}}, {256, 256, {64, 64}}};
+inline constexpr int kChunkedShapeCount = std::extent_v<decltype(kChunkedShapes)>;
+inline constexpr int kMaxChunkedHeadSize = kChunkedShapes[kChunkedShapeCount - 1].head_size;
+
+// The plain variant is compiled only where its tiles are taller.
+constexpr bool has_plain_variant(const ChunkedShape& shape) {
+  return shape.rows[0] > shape.rows[1];
+}
+
+// The order's items are the first splits of all tiles. The device decides how many of the extra
+// items there are, and whose further splits they take; see schedule/chunks.h.
+struct ChunkedPlan : Plan {
+  int64_t most_extra_items = 0;
+  int64_t item_rows = 0;  // the most that one has
+  int64_t resident_blocks = 1;
+
+  // These follow the parts of `workspace`.
+  int64_t refusal_bytes = 0;
+  int64_t schedule_bytes = 0;
+
+  constexpr int64_t workspace_bytes() const {
+    return workspace.bytes() + refusal_bytes + schedule_bytes;
+  }
+};
+
+constexpr void plan_chunked_tiles(const ChunkedParams& params, ChunkedPlan& plan) {
+  plan.kernel = Kernel::kSm80;
+  plan.head_shape = shape_for(kChunkedShapes, params.head_size, params.value_size);
+  const ChunkedShape& shape = kChunkedShapes[plan.head_shape];
+  const int64_t rows = params.size[kHead] / params.key_heads * params.size[kQuery];
+  if (has_plain_variant(shape) && rows > shape.rows[1]) plan.variant = choose_variant(params);
+  plan.tile = {shape.rows[static_cast<int>(plan.variant)], kChunkedTileKeys};
+  plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
+  plan.chunk_keys = params.batch_invariant ? kInvariantChunkKeys : kShortestChunkKeys;
+  plan.item_rows = smaller<int64_t>(plan.tile_queries(), params.size[kQuery]) * plan.packed_heads;
+  plan_order(params, plan);
+}
+
+constexpr int64_t choose_most_extra_items(const ChunkedParams& params, const ChunkedPlan& plan) {
+  constexpr int64_t kForEachBlock = 16;
+  constexpr int64_t kMostBytes = 32 << 20;
+  const int64_t items = plan.order.items();
+  const bool is_even = !params.cache && !params.ragged();
+  if (plan.item_rows == 0 || (is_even && items >= 4 * plan.resident_blocks)) return 0;
+  const int64_t most = smaller(kForEachBlock * plan.resident_blocks,
+                               kMostBytes / (plan.item_rows * params.value_size * 4));
+  const int64_t chunks = ceil_div(params.size[kKey], plan.chunk_keys);
+  return clamped<int64_t>(smaller(items, most) * (chunks - 1), 0, most);
+}
+
+constexpr ChunkedPlan make_chunked_plan(const ChunkedParams& params, const Device& device) {
+  ChunkedPlan plan;
+  plan.tile = kGenericTile;  // a call with no queries may still append
+  if (params.size[kBatch] == 0) return plan;
+  if (params.cache) plan.refusal_bytes = aligned(params.size[kBatch]);
+  if (params.out_rows() == 0) return plan;
+  if (size_of(params.type) > 2) {
+    // That kernel never splits keys, and its tiles are always the same.
+    static_cast<Plan&>(plan) = make_generic_plan(params);
+    return plan;
+  }
+  plan.starts_early = device.runs_hopper_code();
+  plan_chunked_tiles(params, plan);
+  plan.resident_blocks = resident_blocks(device, plan);
+  plan.most_extra_items = choose_most_extra_items(params, plan);
+  plan.blocks = plan.order.items() + plan.most_extra_items;
+
+  plan_mask_summary(params, plan);
+  const int64_t rows = params.out_rows() + plan.most_extra_items * plan.item_rows;
+  plan.workspace.split_sums = aligned(rows * sizeof(WeightSum<float>));
+  plan.workspace.split_values = aligned(rows * params.value_size * sizeof(float));
+  if (plan.most_extra_items > 0)
+    plan.schedule_bytes = aligned((params.size[kBatch] + 2) * sizeof(uint32_t));
+  return plan;
+}
+
+}  // namespace warpmax::attention
