@@ -7,6 +7,7 @@ from . import megatron as megatron
 from . import raw as raw
 from . import transformers as transformers
 from ._attention import attention, attention_varlen
+from ._cache import attention_cached
 from ._loss import cross_entropy, linear_cross_entropy, log_probs
 from ._sdpa import scaled_dot_product_attention
 from ._softmax import (
@@ -24,6 +25,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "attention",
+    "attention_cached",
     "attention_varlen",
     "cross_entropy",
     "enable",

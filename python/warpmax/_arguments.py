@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Window = tuple[int | None, int | None]
 Align = Literal["bottom_right", "top_left"]
@@ -42,6 +43,21 @@ def check_operand(value: Any, name: str, first: Tensor) -> None:
             f"{name} got a DTensor; it takes one only if the first argument is one. "
             f"Pass {name}.to_local() or {name}.full_tensor()"
         )
+
+
+def check_has_no_derivative(caller: str, alternative: str, **tensors: Tensor | None) -> None:
+    """For a function that has no derivative, and takes no DTensors."""
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if is_dtensor(tensor):
+            raise TypeError(f"{name} got a DTensor, and {caller} takes none; call {alternative}")
+        needs_gradient = torch.is_grad_enabled() and tensor.requires_grad
+        if needs_gradient or forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ValueError(
+                f"{name} requires a gradient, and {caller} has none; call {alternative}, "
+                "or run under torch.no_grad()"
+            )
 
 
 def _is_numpy_scalar(value: Any, kinds: str) -> bool:

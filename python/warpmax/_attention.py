@@ -26,6 +26,7 @@ def attention(
     sink: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     return_probs: bool = False,
 ) -> Any:
@@ -39,6 +40,8 @@ def attention(
         v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 256.
         scale: `D ** -0.5` if None.
         deterministic: Makes the backward pass bitwise repeatable, as the forward pass always is.
+        batch_invariant: Makes the bits of a row's `out` and `lse` depend only on its query, the
+            keys and values that it sees with their positions, and the options. Takes no dropout.
         return_lse: Also return each row's log-sum-exp `[B, H, Sq]`, from before dropout.
         return_probs: Also return the probabilities `[B, H, Sq, Sk]`, from after dropout.
 
@@ -63,7 +66,9 @@ def attention(
         "sink": sink,
         "dropout_p": dropout_p,
     }
-    return attend(q, k, v, options, {}, deterministic, return_lse, return_probs)
+    return attend(
+        q, k, v, options, invariance(batch_invariant), deterministic, return_lse, return_probs
+    )
 
 
 def attention_varlen(
@@ -86,6 +91,7 @@ def attention_varlen(
     sink: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     return_lse: bool = False,
 ) -> Any:
     """`attention` over sequences of different lengths, packed end to end.
@@ -127,7 +133,19 @@ def attention_varlen(
     ragged = packing(
         q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k
     )
-    return attend(q, k, v, options, ragged, deterministic, return_lse)
+    return attend(q, k, v, options, ragged | invariance(batch_invariant), deterministic, return_lse)
+
+
+def invariance(batch_invariant: bool) -> Arguments:
+    """The op's argument, which most calls leave out."""
+    if batch_invariant is False or not _arguments.flag(batch_invariant, "batch_invariant"):
+        return {}
+    return {"batch_invariant": True}
+
+
+def default_scale(q: Tensor) -> float:
+    shape = q.shape
+    return shape[-1] ** -0.5 if shape and shape[-1] else 1.0  # such a q is refused
 
 
 def packing(
@@ -187,8 +205,7 @@ def read_arguments(
         q, k, v, bias
     )
     if options.get("scale") is None:
-        shape = q.shape
-        options["scale"] = shape[-1] ** -0.5 if shape and shape[-1] else 1.0  # such a q is refused
+        options["scale"] = default_scale(q)
     if deterministic is not False:
         arguments["deterministic"] = _arguments.flag(deterministic, "deterministic")
     if return_lse is not False:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import _arguments
 from ._arguments import Align, Window
@@ -163,7 +162,7 @@ def softmax_(
     """
     _arguments.check_tensor(x, "x")
     _arguments.check_optional_tensors(hide=hide, bias=bias)
-    _check_in_place("softmax_", "softmax", x=x, hide=hide, bias=bias)
+    _arguments.check_has_no_derivative("softmax_", "softmax", x=x, hide=hide, bias=bias)
     band = {"causal": causal, "window": window, "align": align}
     IN_PLACE(read_options(x, {"scale": scale, "hide": hide, "bias": bias, **band}, {"x": x}))
     return x
@@ -186,23 +185,11 @@ def softmax_backward(
     if out is None:
         return gradient_from_y(grad, y, scale=scale)
     _arguments.check_tensor(out, "out")
-    _check_in_place("softmax_backward with out=", "it without out=", grad=grad, y=y, out=out)
+    _arguments.check_has_no_derivative(
+        "softmax_backward with out=", "it without out=", grad=grad, y=y, out=out
+    )
     BACKWARD_INTO({"grad": grad, "y": y, "scale": scale, "out": out})
     return out
-
-
-def _check_in_place(caller: str, alternative: str, **tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        if type(tensor) is not Tensor and _arguments.is_dtensor(tensor):
-            raise TypeError(f"{name} got a DTensor, and {caller} takes none; call {alternative}")
-        needs_gradient = torch.is_grad_enabled() and tensor.requires_grad
-        if needs_gradient or forward_ad.unpack_dual(tensor).tangent is not None:
-            raise ValueError(
-                f"{name} requires a gradient, and {caller} has none; call {alternative}, "
-                "or run under torch.no_grad()"
-            )
 
 
 def scaled_softmax(x: Tensor, scale: float) -> Tensor:

@@ -40,7 +40,7 @@ def _mapped(samples: int, arguments: Arguments, dims: vmap.Dims) -> Results:
     return {name: result.unflatten(0, tokens["q"].shape[:2]) for name, result in results.items()}
 
 
-def _lengths(arguments: Arguments, side: str) -> list[int]:
+def sequence_lengths(arguments: Arguments, side: str) -> list[int]:
     offsets, longest = arguments[f"cu_seqlens_{side}"], arguments[f"max_seqlen_{side}"]
     if offsets.is_meta or is_fake(offsets):
         return [longest] * (len(offsets) - 1)
@@ -56,7 +56,7 @@ def _flops(op: Op, of_heads: int, of_values: int, *values: Any, **_: Any) -> int
     arguments = op.named(values)
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     if "cu_seqlens_q" in arguments:
-        pairs = zip(_lengths(arguments, "q"), _lengths(arguments, "k"), strict=True)
+        pairs = zip(sequence_lengths(arguments, "q"), sequence_lengths(arguments, "k"), strict=True)
         scores = sum(queries * keys for queries, keys in pairs)
     else:
         scores = q.shape[0] * q.shape[1] * k.shape[1]

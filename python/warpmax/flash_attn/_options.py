@@ -57,11 +57,8 @@ def ragged_arguments(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    block_table: None = None,
     seqused_k: Tensor | None = None,
 ) -> Arguments:
-    if block_table is not None:
-        raise ValueError("block_table got a value; it takes None, as warpmax has no paged cache")
     longest = _arguments.unwrapped(max_seqlen_q), _arguments.unwrapped(max_seqlen_k)
     return _attention.packing(q, cu_seqlens_q, cu_seqlens_k, *longest, seqused_k=seqused_k)
 

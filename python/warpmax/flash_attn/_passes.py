@@ -15,6 +15,7 @@ from .. import _arguments
 from .._ops.attention import ATTENTION, BACKWARD
 from .._ops.options import Arguments, read_options
 from . import _signed_probs
+from ._cache import attend_to_pages
 from ._options import (
     check_per_sequence,
     dropout_rate,
@@ -62,7 +63,7 @@ def _flash_attn_varlen_forward(
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     return_softmax: bool = False,
-    block_table: None = None,
+    block_table: Tensor | None = None,
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
@@ -75,7 +76,10 @@ def _flash_attn_varlen_forward(
     window = window_size_left, window_size_right
     options = score_options(softmax_scale, causal, window, softcap, alibi_slopes)
     sides = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    packing = ragged_arguments(q, *sides, block_table, seqused_k)
+    packing = ragged_arguments(q, *sides, seqused_k)
+    if block_table is not None:
+        out, lse = attend_to_pages(q, k, v, packing, block_table, options, dropout_p, leftpad_k)
+        return out, lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
     if leftpad_k is not None:
         packing.update(_past_padding(leftpad_k, cu_seqlens_k, seqused_k))
     probabilities = functools.partial(_signed_probs.ragged, **packing) if return_softmax else None

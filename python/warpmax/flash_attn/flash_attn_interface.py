@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _attention
 from . import _signed_probs
+from ._cache import attend_to_pages, flash_attn_with_kvcache
 from ._options import dropout_rate, dropout_scaling, ragged_arguments, score_options, unstacked
 from ._passes import (
     _flash_attn_backward,
@@ -31,6 +32,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]
 
 # flash-attn's names for the forms that can be compiled, as ours all can.
@@ -132,12 +134,12 @@ def flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    block_table: None = None,
+    block_table: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` over sequences packed end to end as `[total, H, D]`.
 
-    `lse` is `[H, total_q]` and `probs` is `[B, H, max_seqlen_q, max_seqlen_k]`. A `block_table`
-    raises.
+    `lse` is `[H, total_q]` and `probs` is `[B, H, max_seqlen_q, max_seqlen_k]`. With a
+    `block_table`, k and v are `[pages, page_size, Hk, D]`, and there is no dropout or derivative.
 
     Example:
         >>> q = k = torch.zeros(3, 1, 4)
@@ -148,7 +150,10 @@ def flash_attn_varlen_func(
     """
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     sides = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    packing = ragged_arguments(q, *sides, block_table)
+    packing = ragged_arguments(q, *sides)
+    if block_table is not None:
+        out, lse = attend_to_pages(q, k, v, packing, block_table, options, dropout_p)
+        return (out, lse, out.new_empty(0)) if return_attn_probs else out
     probabilities = functools.partial(_signed_probs.ragged, **packing)
     flags = deterministic, return_attn_probs
     return _attend(q, k, v, packing, options, dropout_p, *flags, probabilities)

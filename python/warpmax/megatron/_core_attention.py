@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import _attention
+from .._ops.options import Arguments
 from . import _context_parallel, _layouts
 from ._masks import is_causal, mask_type_name, split_mask, window_of
 
 _UNSERVED_SETTINGS = {
     "qk_clip": "it does not report the largest logit",
     "log_max_attention_logit": "it does not report the largest logit",
-    "batch_invariant_mode": "the order of its sums depends on the batch",
     "fp8_dot_product_attention": "it has no fp8 kernels",
 }
 
@@ -127,7 +127,14 @@ class DotProductAttention(torch.nn.Module):
         }
         attend: _layouts.Attend = _attention.attend
         group = _context_parallel.group_of_call(self.cp_group, packed_seq_params)
-        if group is not None:
+        if getattr(self.config, "batch_invariant_mode", False):
+            if group is not None:
+                raise ValueError(
+                    "config.batch_invariant_mode is on, and warpmax cannot serve it with context "
+                    "parallelism: the order of its sums then depends on the ranks"
+                )
+            attend = _attend_invariantly
+        elif group is not None:
             attend = functools.partial(
                 _context_parallel.attend,
                 group=group,
@@ -178,6 +185,12 @@ class DotProductAttention(torch.nn.Module):
             tp_group=self.tp_group,
             dp_cp_group=utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
         )
+
+
+def _attend_invariantly(
+    q: Tensor, k: Tensor, v: Tensor, options: Arguments, ragged: Arguments, deterministic: bool
+) -> Tensor:
+    return _attention.attend(q, k, v, options, ragged | _attention.invariance(True), deterministic)
 
 
 def _make_sink(config: Any, tp_group: Any) -> Tensor | None:

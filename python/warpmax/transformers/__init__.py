@@ -33,7 +33,7 @@ def register() -> None:
     with _importing_transformers():
         from transformers import AttentionInterface, AttentionMaskInterface
 
-        from . import _model_hook
+        from . import _batching_hook, _model_hook
         from ._forward import attention_forward
         from ._make_mask import make_mask
 
@@ -41,6 +41,7 @@ def register() -> None:
     # Without a mask function, transformers drops the padding and says nothing.
     AttentionMaskInterface.register("warpmax", make_mask)
     _model_hook.install()
+    _batching_hook.install()
 
 
 def fuse_loss(model: nn.Module) -> None:

@@ -54,13 +54,7 @@ def attention_forward(
     """
     refuse_context_parallelism(query)
     uses = layer_uses(module)
-    refuse_what_is_not_served(module, uses, others)
-    if scaling is None and "scaling" in uses.attributes:
-        scaling = getattr(module, "scaling", None)
-    if sinks is None:
-        sinks = s_aux
-    if sinks is None and "sinks" in uses.attributes:
-        sinks = getattr(module, "sinks", None)
+    scaling, sinks = layer_inputs(module, scaling, s_aux if sinks is None else sinks, others)
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
@@ -109,6 +103,7 @@ def attention_forward(
         "sink": head_sinks,
         "dropout_p": dropout if dropout and module.training else 0.0,
         "deterministic": bool(deterministic),
+        "batch_invariant": is_batch_invariant(module),
         "return_lse": row_sinks is not None,
     }
     if documents is not None and hide is None and bias is None and not wants_maps:
@@ -124,6 +119,24 @@ def attention_forward(
     if row_sinks is None or lse is None:
         return out, maps
     return with_row_sinks(row_sinks, lse, out, maps)
+
+
+def layer_inputs(
+    module: nn.Module, scaling: float | None, sinks: Tensor | None, others: dict[str, Any]
+) -> tuple[float | None, Tensor | None]:
+    """The scale and the sinks, which some layers keep to themselves. Raises for what we lack."""
+    uses = layer_uses(module)
+    refuse_what_is_not_served(module, uses, others)
+    if scaling is None and "scaling" in uses.attributes:
+        scaling = getattr(module, "scaling", None)
+    if sinks is None and "sinks" in uses.attributes:
+        sinks = getattr(module, "sinks", None)
+    return scaling, sinks
+
+
+def is_batch_invariant(module: nn.Module) -> bool:
+    """It is a setting of the config, since `generate_batch` passes on no keywords."""
+    return bool(getattr(getattr(module, "config", None), "batch_invariant_attention", False))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _Results:

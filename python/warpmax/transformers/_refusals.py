@@ -16,7 +16,12 @@ _SERVED_KEYWORDS = {*OFFSET_KEYWORDS, "position_ids", "cache_position", "use_cac
 # Read by `attention_forward`, or told by the shapes of q and k.
 _SERVED_ATTRIBUTES = {"training", "sinks", "scaling", "head_dim", "num_key_value_groups"}
 # These come from the caller, so no model's code shows them.
-_CALLERS_REQUESTS = {"cache": "paged cache", "block_table": "paged cache", "head_mask": "head mask"}
+_OUTSIDE_BATCHING = "paged cache outside continuous batching"
+_CALLERS_REQUESTS = {
+    "cache": _OUTSIDE_BATCHING,
+    "block_table": _OUTSIDE_BATCHING,
+    "head_mask": "head mask",
+}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,0 +1,151 @@
+"""With batch_invariant, a row has the same bits however it is computed."""
+
+import pytest
+import torch
+from accuracy import ALL_TYPES
+from attention_accuracy import assert_attention, make_qkv
+from attention_cases import every_option
+from cache_cases import (
+    Sequence,
+    assert_accurate,
+    assert_same_bits,
+    assert_same_rows,
+    make_sequences,
+    run_alone,
+    run_cached,
+    run_packed,
+)
+
+import warpmax
+
+INVARIANT = {"batch_invariant": True, "causal": True}
+
+
+def check_every_way(sequences, cuts, **options):
+    """`cuts` gives each sequence's end and number of queries, for each further call."""
+    trained = run_alone(sequences, **options)
+    assert_same_rows(sequences, trained, sequences, run_packed(sequences, **options))
+    for cut in cuts:
+        parts = [sequence.up_to(*where) for sequence, where in zip(sequences, cut, strict=True)]
+        for results in (
+            run_alone(parts, **options),
+            run_packed(parts, **options),
+            run_cached(parts, {"page_size": 16}, **options),
+            run_cached(parts, {"page_size": None, "appends": False}, **options),
+        ):
+            assert_same_rows(sequences, trained, parts, results)
+    return trained
+
+
+@pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
+@pytest.mark.parametrize("size", [24, 128, 256])
+def test_training_prefill_and_decoding_agree(device, dtype, size):
+    queries = [2200, 70] if device == "cuda" else [200, 70]
+    sequences = make_sequences(device, dtype, queries, [2200, 70], 4, 2, size)
+    cuts = [[(2200, 1), (1, 1)], [(2049, 1), (65, 1)], [(2100, 90), (64, 3)], [(2050, 5), (70, 70)]]
+    assert_accurate(sequences, check_every_way(sequences, cuts, **INVARIANT))
+
+
+OPTIONS = {
+    "window": lambda _: {"window": (1100, None)},
+    "narrow window": lambda _: {"window": (5, None)},
+    "large scale": lambda _: {"scale": 9.0},
+    "huge scale": lambda _: {"scale": 3000.0},
+    "softcap": lambda _: {"softcap": 6.0},
+    "slopes": lambda device: {"alibi_slopes": torch.rand(2, 4, device=device) / 9},
+    "sink": lambda device: {"sink": torch.randn(4, device=device)},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(device, dtype, name):
+    sequences = make_sequences(device, dtype, [140, 140], [2150, 140], size=32)
+    cuts = [[(2150, 1), (77, 1)], [(2060, 30), (140, 40)]]
+    options = INVARIANT | OPTIONS[name](device)
+    assert_accurate(sequences, check_every_way(sequences, cuts, **options), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_other_rows_and_hidden_keys_change_nothing(device, dtype):
+    """They are huge, and so send their warp down the kernels' rare branches."""
+    q, k, v = make_qkv(device, dtype, 1, 300, 300)
+    want = warpmax.attention(q, k, v, **INVARIANT)[:, :200:2]
+    q[:, 1::2] *= 1e4
+    k[:, 200:] *= 1e4
+    v[:, 200:] *= 1e30
+    assert_same_bits(warpmax.attention(q, k, v, **INVARIANT)[:, :200:2], want)
+
+
+def test_the_size_of_the_batch_changes_nothing(device):
+    """On a GPU, the largest leaves no room to split all the keys."""
+    keys, batches = (9000, [3, 40, 700]) if device == "cuda" else (1100, [3])
+    q, k, v = make_qkv(device, torch.bfloat16, 1, 2, keys, 8, 2, 32)
+    want = warpmax.attention(q, k, v, **INVARIANT)
+    for batch in batches:
+        many = [tokens.expand(batch, -1, -1, -1) for tokens in (q, k, v)]
+        lengths = torch.full((batch,), keys, device=device)
+        assert_same_bits(warpmax.attention(*many, **INVARIANT), want.expand(batch, -1, -1, -1))
+        cached = warpmax.attention_cached(*many, lengths, **INVARIANT)
+        assert_same_bits(cached, want.expand(batch, -1, -1, -1))
+
+
+def test_the_machines_settings_change_nothing(device, monkeypatch):
+    sequences = make_sequences(device, torch.bfloat16, [70], [3000])
+    want = run_alone(sequences, **INVARIANT)
+    monkeypatch.setenv("WARPMAX_ATTENTION_KERNEL", "sm80")
+    monkeypatch.setenv("WARPMAX_FREE_MULTIPROCESSORS", "20")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert_same_rows(sequences, want, sequences, run_alone(sequences, **INVARIANT))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_right_padding_changes_nothing(device):
+    q, k, v = make_qkv(device, torch.bfloat16, 2, 200, 1300, 4, 2, 13, 50)
+    hide = torch.arange(1300, device=device) >= torch.tensor([[1100], [1300]], device=device)
+    padded = warpmax.attention(q, k, v, hide=hide[:, None, None], batch_invariant=True)
+    [(alone, _)] = run_alone([Sequence(q[0], k[0, :1100], v[0, :1100])], batch_invariant=True)
+    assert_same_bits(padded[0], alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_option_of_attention(device, dtype):
+    q, k, v = make_qkv(device, dtype, 2, 100, 1200, 4, 2)
+    options = every_option(device, dtype, 2, 4, 100, 1200)
+    del options["dropout_p"]
+    flags = {"batch_invariant": True, "return_lse": True, "return_probs": True}
+    assert_attention(warpmax.attention(q, k, v, **options, **flags), q, k, v, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_gradients_are_those_of_an_ordinary_call(device, dtype):
+    tokens = [t.requires_grad_() for t in make_qkv(device, dtype, 2, 150, 1100, 4, 2)]
+    grad = torch.randn_like(tokens[0])
+    got, want = (
+        torch.autograd.grad(
+            warpmax.attention(*tokens, causal=True, batch_invariant=flag), tokens, grad
+        )
+        for flag in (True, False)
+    )
+    for ours, ordinary in zip(got, want, strict=True):
+        assert (ours - ordinary).norm() <= max(torch.finfo(dtype).eps, 1e-13) * ordinary.norm()
+
+
+def test_it_holds_under_the_compiler_and_vmap(device):
+    def attend(q, k, v):
+        return warpmax.attention(q, k, v, **INVARIANT)
+
+    tokens = make_qkv(device, torch.float32, 2, 3, 300)
+    want = attend(*tokens)
+    assert_same_bits(torch.compile(attend, fullgraph=True, backend="aot_eager")(*tokens), want)
+    assert_same_bits(torch.vmap(attend)(*(t[:, None] for t in tokens))[:, 0], want)
+    assert_same_bits(torch.func.jvp(attend, tokens, tokens)[0], want)
+
+
+def test_dropout_raises(device):
+    q, k, v = make_qkv(device, torch.float32, 1, 3, 3)
+    with pytest.raises(ValueError, match=r"dropout_p got 0\.1; with batch_invariant"):
+        warpmax.attention(q, k, v, dropout_p=0.1, batch_invariant=True)
