@@ -61,6 +61,9 @@ benchmark: build needs-benchmark
 	$(python) -m benchmarks.attention backward $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention.models $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention.random_shapes $(BENCHMARK_ARGS)
+	$(call step,Benchmarking caches and generation)
+	$(python) -m benchmarks.attention.cache $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.generation $(BENCHMARK_ARGS)
 	$(call step,Benchmarking training steps)
 	$(python) -m benchmarks.training $(BENCHMARK_ARGS)
 

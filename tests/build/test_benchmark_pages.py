@@ -8,9 +8,11 @@ import pytest
 from benchmarks import results
 
 NAMES = [
+    "attention_cache_cuda",
     "attention_contention_cuda",
     "attention_models_cuda",
     "attention_random_cuda",
+    "generation_cuda",
     "loss_cpu",
     "loss_cuda",
     "megatron_cuda",

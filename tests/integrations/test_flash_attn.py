@@ -126,7 +126,7 @@ def test_compiles_whole():
 
 def test_bad_input():
     q, k, v = make_qkv("cpu", torch.float32, 1, 100, 150)
-    with pytest.raises(ValueError, match="no paged cache"):
+    with pytest.raises(ValueError, match=r"\[pages, page_size, heads, size\]"):
         varlen(q, k, v, block_table=torch.zeros(4, 1, dtype=torch.int32))
     with pytest.raises(TypeError, match="window_size got 4"):
         flash_attn.flash_attn_func(q, k, v, window_size=4)

@@ -188,7 +188,7 @@ def test_the_backward_pass_refuses_to_be_differentiated():
 
 def test_bad_input_of_the_forward_pass():
     qkv = [t[0] for t in make_qkv("cpu", torch.float32, 1, 100, 150)]
-    with pytest.raises(ValueError, match="no paged cache"):
+    with pytest.raises(ValueError, match=r"\[pages, page_size, heads, size\]"):
         forward(*qkv, **packing("cpu"), block_table=torch.zeros(3, 1).int())
     with pytest.raises(ValueError, match=r"leftpad_k got shape \[2\]"):
         forward(*qkv, **packing("cpu"), leftpad_k=torch.zeros(2).int())

@@ -388,7 +388,6 @@ def test_distributed_checkpoint_has_the_stock_entries(rank, softmax_type):
         ("context_parallel_size", 2),
         ("qk_clip", True),
         ("log_max_attention_logit", True),
-        ("batch_invariant_mode", True),
         ("fp8_dot_product_attention", True),
         ("softmax_type", "other"),
     ],
@@ -398,6 +397,26 @@ def test_unserved_settings_raise(name, value):
     setattr(config, name, value)
     with pytest.raises(ValueError, match=name):
         DotProductAttention(config, 1, AttnMaskType.causal, "self")
+
+
+def test_batch_invariant_mode_gives_a_token_the_same_bits_in_any_batch(device):
+    attention = layer(device)
+    attention.config.batch_invariant_mode = True
+    tokens = [torch.randn(300, 3, 4, 16, device=device).bfloat16() for _ in "qkv"]
+    want = attention(*tokens, None)[:290, 1]
+    own = [t[:290, 1:2] for t in tokens]
+    assert torch.equal(attention(*own, None)[:, 0], want)
+    assert torch.equal(attention(own[0][-1:], *own[1:], None)[0, 0], want[-1])
+    packed = [torch.cat([t[:9, 0], t[:290, 1]]) for t in tokens]
+    params = packing((9, 290), (9, 290), device)
+    assert torch.equal(attention(*packed, None, packed_seq_params=params)[9:], want)
+
+    attention.attention_dropout.p = 0.1
+    with pytest.raises(ValueError, match="with batch_invariant it takes 0"):
+        attention.cpu()(*(t.cpu() for t in own), None)
+    attention.cp_group = mock.Mock()
+    with pytest.raises(ValueError, match="cannot serve it with context parallelism"):
+        attention(*own, None)
 
 
 def test_bad_calls_raise():

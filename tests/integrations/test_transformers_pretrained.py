@@ -1,6 +1,8 @@
 """Pretrained models give on warpmax what they give on "eager". Skipped without the model hub."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import httpx
 import huggingface_hub
@@ -34,6 +36,16 @@ def load(auto_class, name):
 def assert_same_text(ours, eager, inputs, **options):
     options = {"do_sample": False, "max_new_tokens": 6, **options}
     assert torch.equal(ours.generate(**inputs, **options), eager.generate(**inputs, **options))
+
+
+def test_the_rollout_example(capsys, monkeypatch):
+    if hub_error():
+        pytest.skip(f"the model hub cannot be reached: {hub_error()}")
+    monkeypatch.setattr("sys.argv", ["rollout.py", "openai-community/gpt2"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "rollout.py"), run_name="__main__")
+    *_, log_probs, attention = capsys.readouterr().out.splitlines()
+    assert float(log_probs.split(":")[1]) < 1e-3
+    assert attention.endswith(": 0")
 
 
 def test_gpt2(attention_calls):

@@ -10,6 +10,7 @@ import os
 import sys
 from unittest import mock
 
+import cache_family
 import softmax_family
 import torch
 from accuracy import HALF_TYPES
@@ -233,6 +234,17 @@ def corrupt_offset_calls(device, dtype):
             )
 
 
+def corrupt_cache_calls(device, dtype):
+    cache_family.corrupt_calls(device, dtype, numbers)
+
+
+def cache_calls(device, dtype):
+    def check(function, _, grad, arguments):
+        launch(function, grad, **arguments)
+
+    cache_family.all_calls(device, dtype, check, numbers, 1)
+
+
 WIDE_TYPES = [torch.float32, torch.float64]
 
 # Each is worth a process of its own.
@@ -254,11 +266,14 @@ GROUPS = {
     "short": [
         (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
     ],
+    "cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [
         (corrupt_offset_calls, torch.bfloat16),
         (on_sm80(corrupt_offset_calls), torch.bfloat16),
         (corrupt_offset_calls, torch.float32),
+        (corrupt_cache_calls, torch.bfloat16),
+        (corrupt_cache_calls, torch.float32),
     ],
 }
 

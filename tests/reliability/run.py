@@ -27,7 +27,8 @@ GROUPS += ["softmax-fp16", "softmax-bf16"]
 SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "short", "wide"))]
 SOAK_GROUPS += [f"softmax-{kind}" for kind in ("bf16", "fp16", "wide")]
 SOAK_GROUPS += ["softmax-family-half", "softmax-family-wide"]
-GROUPS += ["softmax-family"]
+SOAK_GROUPS += ["attention-cache"]
+GROUPS += ["softmax-family", "cache"]
 RACE_REPEATS = 10_000
 STRESS_TESTS = ["large_tensors", "every_kernel", "concurrency", "corrupt_offsets", "out_of_memory"]
 
@@ -65,7 +66,7 @@ def pytest_command(device, workers, *arguments):
 
 
 def cases(options):
-    files = ["test_random_cases.py", "test_random_family_cases.py"]
+    files = ["test_random_cases.py", "test_random_family_cases.py", "test_random_cache_cases.py"]
     tests = [f"{TESTS / file}::test_seeded_case" for file in files]
     command = pytest_command(options.device, options.jobs, *tests)
     return run(f"seeds {options.seeds}", command, options.limit, WARPMAX_SEEDS=options.seeds)

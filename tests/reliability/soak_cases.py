@@ -11,6 +11,7 @@ import functools
 
 import accuracy
 import attention_accuracy
+import cache_family
 import every_kernel
 import softmax_family
 import torch
@@ -176,6 +177,11 @@ def additive_mask_calls(device, dtype, check):
         _dense(check, tokens, {"bias": bias, "deterministic": deterministic})
 
 
+def cache_calls(device, dtype, check):
+    copies = _blocks(device) // (4 if dtype in HALF_TYPES else 32)
+    cache_family.all_calls(device, dtype, check, _randn, max(copies, 1))
+
+
 def race_calls(device, dtype, check):
     """Where version 0.1.0's backward pass had races."""
     # The first: a bias, and key tiles of one step.
@@ -208,6 +214,7 @@ GROUPS = {
         (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
     ],
     "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
+    "attention-cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "softmax-fp16": [(softmax_calls, torch.float16)],
     "softmax-wide": [(softmax_calls, dtype) for dtype in WIDE_TYPES],

@@ -2,11 +2,12 @@
 
 import random
 
+import cache_family
 import pytest
 import torch
 from accuracy import randn
 from attention_accuracy import make_qkv
-from guard_bands import run_guarded
+from guard_bands import GuardBands, run_guarded
 
 import warpmax
 
@@ -36,6 +37,13 @@ def test_any_offsets_keep_to_the_results(backend, dtype, index_type):
         run_guarded(
             warpmax.attention_varlen, backend, [grad], **arguments, deterministic=deterministic
         )
+
+
+@both_kinds_of_kernel
+def test_any_table_or_lengths_of_a_cache_keep_to_the_results(device, dtype):
+    with GuardBands() as guard:
+        results = cache_family.corrupt_calls(device, dtype, randn)
+    guard.assert_intact(*results)
 
 
 @both_kinds_of_kernel

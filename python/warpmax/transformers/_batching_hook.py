@@ -1,46 +1,61 @@
 """Lets continuous batching run on warpmax.
 
-transformers has no registry for it, and tells by an implementation's name what it can do. So a
-model on "warpmax" has another name while its manager runs, and the two questions that choose
-CUDA graphs and block tables get our answers for that name. Other models pass through untouched.
+transformers has no registry for it, and tells by an implementation's name what it can do. So three
+of its questions get our answers for our name: which implementation to switch to, whether it needs
+masks, and whether it takes block tables. Other models pass through untouched.
 """
 
 import functools
 from typing import Any
 
+from torch import nn
 from transformers import AttentionInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
-from ._paged import paged_attention_forward
+from ._forward import attention_forward
+from ._paged import is_continuous_batch
 
-_NAME = "warpmax_paged"  # it has no mask function, so models make no masks
+# In releases with no allocators, such as 5.17, only a name with no mask function makes no masks.
+_ALLOCATORS = getattr(initialization, "ATTN_TYPE_TO_ALLOCATOR", None)
+_NAME = "paged|warpmax" if _ALLOCATORS is None else "warpmax"
 _PAGE_MULTIPLE = 16
 
 
 @functools.cache
 def install() -> None:
-    AttentionInterface.register(_NAME, paged_attention_forward)
-    _switch_by_name()
+    if _NAME != "warpmax":
+        AttentionInterface.register(_NAME, _attend_without_masks)
+    _stay_on_warpmax()
     _need_no_mask()
     _take_block_tables()
 
 
-def _switch_by_name() -> None:
+def _attend_without_masks(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    if not is_continuous_batch(keywords):
+        raise ValueError(
+            f"{type(module).__name__} is on {_NAME!r}, which takes only the inputs of continuous "
+            "batching. Stop its manager before you call the model"
+        )
+    return attention_forward(module, *arguments, **keywords)
+
+
+def _stay_on_warpmax() -> None:
     switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
     @functools.wraps(switch)
     def switched(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
         name = model.config._attn_implementation
-        if name == "warpmax":
+        if name not in ("warpmax", _NAME):
+            switch(manager, model, *arguments, **keywords)
+        elif name != _NAME:
             model.set_attn_implementation(_NAME)
             manager._original_attn_impl = name  # which it restores when it stops
-        elif name != _NAME:
-            switch(manager, model, *arguments, **keywords)
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switched
 
 
 def _need_no_mask() -> None:
+    """That also turns on CUDA graphs."""
     is_flash = initialization.is_flash_attention_requested
 
     @functools.wraps(is_flash)
@@ -65,9 +80,8 @@ def _take_block_tables() -> None:
 
 
 def _has_pages_for_us(config: Any, batching: Any) -> bool:
-    allocators = getattr(initialization, "ATTN_TYPE_TO_ALLOCATOR", None)
-    if allocators is None:  # in 5.17, whose cache itself turns the table off for other layers
+    if _ALLOCATORS is None:  # then the cache itself turns the table off for sliding windows
         return batching.block_size % _PAGE_MULTIPLE == 0
     kinds = initialization.group_layers_by_attn_type(config)
-    has_tables = all(allocators[kind].supports_block_table for kind in kinds)
+    has_tables = all(_ALLOCATORS[kind].supports_block_table for kind in kinds)
     return has_tables and batching.page_size % _PAGE_MULTIPLE == 0

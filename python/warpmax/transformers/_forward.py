@@ -22,6 +22,7 @@ from ._packing import (
     packed_by,
     shared_by_layers,
 )
+from ._paged import attend_to_requests, is_continuous_batch
 from ._refusals import layer_uses, refuse_what_is_not_served
 from ._sinks import split_sinks, with_row_sinks
 
@@ -54,7 +55,27 @@ def attention_forward(
     """
     refuse_context_parallelism(query)
     uses = layer_uses(module)
-    scaling, sinks = layer_inputs(module, scaling, s_aux if sinks is None else sinks, others)
+    refuse_what_is_not_served(module, uses, others)
+    if scaling is None and "scaling" in uses.attributes:
+        scaling = getattr(module, "scaling", None)
+    if sinks is None:
+        sinks = s_aux
+    if sinks is None and "sinks" in uses.attributes:
+        sinks = getattr(module, "sinks", None)
+    # A setting of the config, since `generate_batch` passes on no keywords.
+    invariant = bool(getattr(getattr(module, "config", None), "batch_invariant_attention", False))
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap or None,
+        "batch_invariant": invariant,
+    }
+    if is_continuous_batch(others):
+        if position_bias is not None:
+            raise ValueError("position_bias got a tensor; continuous batching takes None")
+        options["sink"] = sinks
+        return attend_to_requests(
+            module, query, key, value, sliding_window, others, **options
+        ), None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
@@ -97,13 +118,10 @@ def attention_forward(
         )
 
     wants_maps = bool(output_attentions) or _maps_are_recorded()
-    options: dict[str, Any] = {
-        "scale": scaling,
-        "softcap": softcap or None,
+    options |= {
         "sink": head_sinks,
         "dropout_p": dropout if dropout and module.training else 0.0,
         "deterministic": bool(deterministic),
-        "batch_invariant": is_batch_invariant(module),
         "return_lse": row_sinks is not None,
     }
     if documents is not None and hide is None and bias is None and not wants_maps:
@@ -119,24 +137,6 @@ def attention_forward(
     if row_sinks is None or lse is None:
         return out, maps
     return with_row_sinks(row_sinks, lse, out, maps)
-
-
-def layer_inputs(
-    module: nn.Module, scaling: float | None, sinks: Tensor | None, others: dict[str, Any]
-) -> tuple[float | None, Tensor | None]:
-    """The scale and the sinks, which some layers keep to themselves. Raises for what we lack."""
-    uses = layer_uses(module)
-    refuse_what_is_not_served(module, uses, others)
-    if scaling is None and "scaling" in uses.attributes:
-        scaling = getattr(module, "scaling", None)
-    if sinks is None and "sinks" in uses.attributes:
-        sinks = getattr(module, "sinks", None)
-    return scaling, sinks
-
-
-def is_batch_invariant(module: nn.Module) -> bool:
-    """It is a setting of the config, since `generate_batch` passes on no keywords."""
-    return bool(getattr(getattr(module, "config", None), "batch_invariant_attention", False))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _Results:

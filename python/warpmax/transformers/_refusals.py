@@ -10,18 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from ._layer_source import OFFSET_KEYWORDS, Uses, uses_of
+from ._paged import is_continuous_batch
 
 # Read by `attention_forward` from `**others`, or already part of the mask.
 _SERVED_KEYWORDS = {*OFFSET_KEYWORDS, "position_ids", "cache_position", "use_cache"}
 # Read by `attention_forward`, or told by the shapes of q and k.
 _SERVED_ATTRIBUTES = {"training", "sinks", "scaling", "head_dim", "num_key_value_groups"}
 # These come from the caller, so no model's code shows them.
-_OUTSIDE_BATCHING = "paged cache outside continuous batching"
-_CALLERS_REQUESTS = {
-    "cache": _OUTSIDE_BATCHING,
-    "block_table": _OUTSIDE_BATCHING,
-    "head_mask": "head mask",
-}
+_PAGED_REQUESTS = dict.fromkeys(["cache", "block_table"], "paged cache outside continuous batching")
+_CALLERS_REQUESTS = {"head_mask": "head mask", **_PAGED_REQUESTS}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -37,6 +34,8 @@ def refuse_what_is_not_served(layer: nn.Module, uses: Uses, others: dict[str, An
     """`others` holds the keywords that `attention_forward` does not name."""
     for name, value in others.items():
         if value is None or name in _SERVED_KEYWORDS:
+            continue
+        if name in _PAGED_REQUESTS and is_continuous_batch(others):
             continue
         if name in _CALLERS_REQUESTS:
             _refuse(layer, name, f"warpmax has no {_CALLERS_REQUESTS[name]}")

@@ -1,0 +1,87 @@
+"""Calls that reach the kernels for caches and for batch invariance.
+
+`every_kernel.py` makes them small, and the soak large. `check` is as in `soak_cases.py`. A cache
+has no derivative, so its tokens are bound to the function, and `x` only stands in for them.
+"""
+
+import functools
+
+import torch
+from accuracy import HALF_TYPES
+from cache_cases import Sequence, cached_call
+
+import warpmax
+from warpmax import _reference
+
+SIZES = (64, 128, 256)
+
+
+def _sequences(numbers, dtype, queries, keys, size):
+    make = functools.partial(numbers, device="cpu", dtype=dtype)
+    return [
+        Sequence(make(rows, 4, size), make(length, 2, size), make(length, 2, size).flip(0))
+        for rows, length in zip(queries, keys, strict=True)
+    ]
+
+
+def _on(device, arguments):
+    return {name: t.to(device) if torch.is_tensor(t) else t for name, t in arguments.items()}
+
+
+def _check_cached(device, check, sequences, page_size, **options):
+    left = options.get("window", [None])[0]
+    arguments = _on(device, cached_call(sequences, page_size, left=left)[0])
+
+    def ours(x):
+        return warpmax.attention_cached(**arguments, **options) + x
+
+    def plain(x):
+        rules = {name: value for name, value in options.items() if name != "batch_invariant"}
+        wide = ([t[None].to(device).double() for t in sequence] for sequence in sequences)
+        return torch.cat([_reference.attention(*t, causal=True, **rules)[0][0] for t in wide]) + x
+
+    zeros = torch.zeros(arguments["q"].shape, dtype=arguments["q"].dtype).to(device)
+    check(ours, plain, zeros, {"x": zeros})
+
+
+def _plain_attention(q, k, v, **options):
+    return _reference.attention(q, k, v, causal=True, **options)[0]
+
+
+def all_calls(device, dtype, check, numbers, copies):
+    """`copies` says how often each batch repeats its sequences."""
+    decoding = [1, 1, 2, 1] * copies, [2100, 30, 700, 1025] * copies
+    mixed = [1, 150, 0, 70] * copies, [2100, 1100, 9, 70] * copies
+    for size in SIZES if dtype in HALF_TYPES else [80]:
+        for lengths in (decoding, mixed):
+            sequences = _sequences(numbers, dtype, *lengths, size)
+            _check_cached(device, check, sequences, 16)
+            _check_cached(device, check, sequences, 256, batch_invariant=True)
+        _check_cached(device, check, sequences, None, softcap=6.0, window=(1000, None))
+
+        # In a large batch no keys are split, and a block folds its own chunks.
+        make = functools.partial(numbers, copies, device=device, dtype=dtype)
+        tokens = {"q": make(260, 12, size), "k": make(2100, 2, size), "v": make(2100, 2, size)}
+        options = {"causal": True, "batch_invariant": True, "deterministic": True}
+        ours = functools.partial(warpmax.attention, **options)
+        check(ours, _plain_attention, make(260, 12, size), tokens)
+
+
+def corrupt_calls(device, dtype, numbers):
+    """Returns each call's results, which mean nothing and may be unwritten."""
+    wrong = torch.tensor([0, 50, 2**31 - 1, -7, 320, 1, -(2**31), 2099, 2112, 3], dtype=torch.int32)
+    sequences = _sequences(numbers, dtype, [1, 150, 0, 70], [2100, 1100, 9, 70], 64)
+    results = []
+    for page_size in (16, None):
+        intact = cached_call(sequences, page_size)[0]
+        for name in sorted({"lengths", "page_table", "cu_seqlens_q"} & intact.keys()):
+            for invariant in (False, True) * 2:
+                shape = intact[name].shape
+                spoiled = torch.where(
+                    torch.rand(shape) < 3 / shape[-1],
+                    wrong[torch.randint(len(wrong), shape)],
+                    intact[name],
+                )
+                arguments = _on(device, intact | {name: spoiled})
+                results.append(warpmax.attention_cached(**arguments, batch_invariant=invariant))
+    return results
