@@ -19,6 +19,7 @@ from cache_cases import (
 import warpmax
 
 INVARIANT = {"batch_invariant": True, "causal": True}
+EDGES = {"cpu": 256, "cuda": 2048}  # where one of the CPU's tiles, or of a GPU's chunks, ends
 
 
 def check_every_way(sequences, cuts, **options):
@@ -40,14 +41,20 @@ def check_every_way(sequences, cuts, **options):
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
 @pytest.mark.parametrize("size", [24, 128, 256])
 def test_training_prefill_and_decoding_agree(device, dtype, size):
-    queries = [2200, 70] if device == "cuda" else [200, 70]
-    sequences = make_sequences(device, dtype, queries, [2200, 70], 4, 2, size)
-    cuts = [[(2200, 1), (1, 1)], [(2049, 1), (65, 1)], [(2100, 90), (64, 3)], [(2050, 5), (70, 70)]]
+    edge = EDGES[device]
+    lengths = [edge + 150, 70]
+    sequences = make_sequences(device, dtype, lengths, lengths, 4, 2, size)
+    cuts = [
+        [(edge + 150, 1), (1, 1)],
+        [(edge + 1, 1), (65, 1)],
+        [(edge + 50, 90), (64, 3)],
+        [(edge + 2, 5), (70, 70)],
+    ]
     assert_accurate(sequences, check_every_way(sequences, cuts, **INVARIANT))
 
 
 OPTIONS = {
-    "window": lambda _: {"window": (1100, None)},
+    "window": lambda device: {"window": (EDGES[device] // 2 + 70, None)},
     "narrow window": lambda _: {"window": (5, None)},
     "large scale": lambda _: {"scale": 9.0},
     "huge scale": lambda _: {"scale": 3000.0},
@@ -60,8 +67,9 @@ OPTIONS = {
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options(device, dtype, name):
-    sequences = make_sequences(device, dtype, [140, 140], [2150, 140], size=32)
-    cuts = [[(2150, 1), (77, 1)], [(2060, 30), (140, 40)]]
+    edge = EDGES[device]
+    sequences = make_sequences(device, dtype, [140, 140], [edge + 100, 140], size=32)
+    cuts = [[(edge + 100, 1), (77, 1)], [(edge + 12, 30), (140, 40)]]
     options = INVARIANT | OPTIONS[name](device)
     assert_accurate(sequences, check_every_way(sequences, cuts, **options), **options)
 
@@ -77,10 +85,11 @@ def test_other_rows_and_hidden_keys_change_nothing(device, dtype):
     assert_same_bits(warpmax.attention(q, k, v, **INVARIANT)[:, :200:2], want)
 
 
-def test_the_size_of_the_batch_changes_nothing(device):
-    """On a GPU, the largest leaves no room to split all the keys."""
-    keys, batches = (9000, [3, 40, 700]) if device == "cuda" else (1100, [3])
-    q, k, v = make_qkv(device, torch.bfloat16, 1, 2, keys, 8, 2, 32)
+@pytest.mark.parametrize(("queries", "size"), [(2, 32), (2, 128), (40, 64), (40, 128), (20, 256)])
+def test_the_size_of_the_batch_changes_nothing(device, queries, size):
+    """On a GPU, the larger ones leave blocks to fold several chunks themselves."""
+    keys, batches = (9000, [3, 40, 700]) if device == "cuda" else (300, [3])
+    q, k, v = make_qkv(device, torch.bfloat16, 1, queries, keys, 8, 2, size)
     want = warpmax.attention(q, k, v, **INVARIANT)
     for batch in batches:
         many = [tokens.expand(batch, -1, -1, -1) for tokens in (q, k, v)]
@@ -143,6 +152,13 @@ def test_it_holds_under_the_compiler_and_vmap(device):
     assert_same_bits(torch.compile(attend, fullgraph=True, backend="aot_eager")(*tokens), want)
     assert_same_bits(torch.vmap(attend)(*(t[:, None] for t in tokens))[:, 0], want)
     assert_same_bits(torch.func.jvp(attend, tokens, tokens)[0], want)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_cpus_softmax_and_log_probs_are_always_invariant(dtype):
+    x, target = torch.randn(50, 1001).to(dtype), torch.randint(1001, (50,))
+    for function in (lambda x, _: warpmax.softmax(x), warpmax.log_probs):
+        assert_same_bits(function(x[7:8].clone(), target[7:8]), function(x, target)[7:8])
 
 
 def test_dropout_raises(device):

@@ -76,7 +76,8 @@ void expect_rows_are_covered(const Call& call) {
       ASSERT_LT(place * args.value_size * 4, call.plan.workspace.split_values);
       ASSERT_TRUE(places.insert(place).second);
       KeyRange<int>& rest =
-          left_to_do.try_emplace({row.batch, row.head, row.query}, tiles_of(args, work.seen_by_any()))
+          left_to_do
+              .try_emplace({row.batch, row.head, row.query}, tiles_of(args, work.seen_by_any()))
               .first->second;
       if (tiles.begin == tiles.end) continue;
       ASSERT_EQ(tiles.end, rest.end);

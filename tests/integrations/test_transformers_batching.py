@@ -68,6 +68,13 @@ def test_it_gives_eagers_tokens(device, ops, kind, page_size, is_paged):
     assert model.config._attn_implementation == "warpmax"
 
 
+def test_a_window_that_only_the_config_names():
+    settings = {"intermediate_size": 64, "num_key_value_heads": 2, "sliding_window": 6}
+    settings |= {"num_local_experts": 2, "experts_implementation": "eager"}
+    ours, eager = (build("phimoe", name, **settings) for name in ("warpmax", "eager"))
+    assert generate_batch(ours) == one_by_one(eager)
+
+
 def test_other_implementations_are_left_alone(ops):
     assert generate_batch(build("llama", "sdpa")) == one_by_one(build("llama", "eager"))
     assert not ops

@@ -5,6 +5,8 @@ has no derivative, so its tokens are bound to the function, and `x` only stands 
 """
 
 import functools
+import os
+from unittest import mock
 
 import torch
 from accuracy import HALF_TYPES
@@ -44,6 +46,12 @@ def _check_cached(device, check, sequences, page_size, **options):
     check(ours, plain, zeros, {"x": zeros})
 
 
+def _one_multiprocessor(device):
+    """As far as the plans know."""
+    count = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 1
+    return mock.patch.dict(os.environ, WARPMAX_FREE_MULTIPROCESSORS=str(count - 1))
+
+
 def _plain_attention(q, k, v, **options):
     return _reference.attention(q, k, v, causal=True, **options)[0]
 
@@ -59,12 +67,14 @@ def all_calls(device, dtype, check, numbers, copies):
             _check_cached(device, check, sequences, 256, batch_invariant=True)
         _check_cached(device, check, sequences, None, softcap=6.0, window=(1000, None))
 
-        # In a large batch no keys are split, and a block folds its own chunks.
+        with _one_multiprocessor(device):  # so that blocks fold their own chunks
+            _check_cached(device, check, sequences, 16, batch_invariant=True)
+
         make = functools.partial(numbers, copies, device=device, dtype=dtype)
-        tokens = {"q": make(260, 12, size), "k": make(2100, 2, size), "v": make(2100, 2, size)}
+        tokens = {"q": make(260, 4, size), "k": make(1100, 2, size), "v": make(1100, 2, size)}
         options = {"causal": True, "batch_invariant": True, "deterministic": True}
         ours = functools.partial(warpmax.attention, **options)
-        check(ours, _plain_attention, make(260, 12, size), tokens)
+        check(ours, _plain_attention, make(260, 4, size), tokens)
 
 
 def corrupt_calls(device, dtype, numbers):

@@ -20,7 +20,7 @@ from guard_bands import GuardBands
 from random_cases import chance
 from test_random_cases import chosen_seeds, describe
 
-MOST_PRODUCTS = {"cpu": 2**22, "cuda": 2**29}  # of a sequence, which the reference must get through
+MOST_PRODUCTS = {"cpu": 2**20, "cuda": 2**29}  # of a sequence, which the reference must get through
 
 
 def random_sequences(rng, device, same_queries):

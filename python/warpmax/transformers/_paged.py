@@ -26,8 +26,9 @@ def attend_to_requests(
     **options: Any,
 ) -> Tensor:
     """From `[1, H, T, D]` to `[1, T, H, D]`. `inputs` has the keywords that describe the batch."""
+    window = _window_of(layer) if window is None else window
     if inputs.get("cache") is not None:
-        key, value, window = _update_cache(inputs["cache"], layer.layer_idx, key, value, inputs)
+        key, value = _update_cache(inputs["cache"], layer.layer_idx, key, value, inputs)
     q, k, v = (tokens[0].transpose(0, 1) for tokens in (query, key, value))
     options |= {"causal": True, "window": None if window is None else (window - 1, 0)}
     offsets = inputs["cu_seq_lens_q"], inputs["cu_seq_lens_k"]
@@ -49,15 +50,22 @@ def attend_to_requests(
     )[None]
 
 
+def _window_of(layer: Any) -> int | None:
+    """As the cache reads it from the config. Some layers leave theirs to the mask."""
+    kinds = getattr(layer.config, "layer_types", None)
+    if kinds is not None and kinds[layer.layer_idx] != "sliding_attention":
+        return None
+    return getattr(layer.config, "sliding_window", None)
+
+
 def _update_cache(
     cache: Any, layer: int, key: Tensor, value: Tensor, inputs: dict[str, Any]
-) -> tuple[Tensor, Tensor, int | None]:
+) -> tuple[Tensor, Tensor]:
     """transformers 5.17 leaves to attention what later releases do in the layer.
 
-    Returns the keys, the values and the layer's window, and makes `inputs` as those releases do.
+    Returns the keys and values to attend with, and makes `inputs` as those releases do.
     """
-    window = None if cache.sliding_windows[layer] == 1 else cache.sliding_windows[layer]
-    kind = "full_attention" if window is None else "sliding_attention"
+    kind = "full_attention" if cache.sliding_windows[layer] == 1 else "sliding_attention"
     offsets, longest = inputs["cu_seq_lens_k"], inputs["max_seqlen_k"]
     if isinstance(offsets, dict):
         offsets, longest = offsets[kind], longest[kind]
@@ -70,4 +78,4 @@ def _update_cache(
         inputs["block_table"] = inputs["block_table"][group]
         inputs["k_cache"] = cache.key_cache[place].unflatten(0, (-1, cache.block_size))
         inputs["v_cache"] = cache.value_cache[place].unflatten(0, (-1, cache.block_size))
-    return key, value, window
+    return key, value
