@@ -35,9 +35,9 @@ def attention(
     The score options are those of `softmax`, over scores of shape `[B, H, Sq, Sk]`.
 
     Args:
-        q: `[B, Sq, H, D]`, with `D` from 1 to 256.
+        q: `[B, Sq, H, D]`, with `D` from 1 to 512.
         k: `[B, Sk, Hk, D]`. Query head `h` reads key head `h // (H // Hk)`.
-        v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 256.
+        v: `[B, Sk, Hk, Dv]`, with `Dv` from 1 to 512.
         scale: `D ** -0.5` if None.
         deterministic: Makes the backward pass bitwise repeatable, as the forward pass always is.
         batch_invariant: Makes the bits of a row's `out` and `lse` depend only on its query, the

@@ -40,7 +40,7 @@ def attention_cached(
     Args:
         q: `[B, Sq, H, D]`, or with `cu_seqlens_q` `[total_q, H, D]`.
         k_cache: `[B, slots, Hk, D]`, or with a page table `[pages, page_size, Hk, D]`, where
-            `page_size` is a multiple of 16. Unused slots may hold anything.
+            `page_size` is a multiple of 16 and `D` at most 256. Unused slots may hold anything.
         v_cache: The same with `Dv`.
         lengths: `[B]`, int32 or int64: the keys already in the cache. It is not changed.
         page_table: `[B, most pages]`, int32. Unused entries may hold anything.

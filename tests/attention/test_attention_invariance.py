@@ -112,8 +112,9 @@ def test_the_machines_settings_change_nothing(device, monkeypatch):
         torch.set_num_threads(threads)
 
 
-def test_right_padding_changes_nothing(device):
-    q, k, v = make_qkv(device, torch.bfloat16, 2, 200, 1300, 4, 2, 13, 50)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_right_padding_changes_nothing(device, dtype):
+    q, k, v = make_qkv(device, dtype, 2, 200, 1300, 4, 2, 13, 50)
     hide = torch.arange(1300, device=device) >= torch.tensor([[1100], [1300]], device=device)
     padded = warpmax.attention(q, k, v, hide=hide[:, None, None], batch_invariant=True)
     [(alone, _)] = run_alone([Sequence(q[0], k[0, :1100], v[0, :1100])], batch_invariant=True)
@@ -161,7 +162,9 @@ def test_the_cpus_softmax_and_log_probs_are_always_invariant(dtype):
         assert_same_bits(function(x[7:8].clone(), target[7:8]), function(x, target)[7:8])
 
 
-def test_dropout_raises(device):
+def test_dropout_and_the_largest_heads_raise(device):
     q, k, v = make_qkv(device, torch.float32, 1, 3, 3)
     with pytest.raises(ValueError, match=r"dropout_p got 0\.1; with batch_invariant"):
         warpmax.attention(q, k, v, dropout_p=0.1, batch_invariant=True)
+    with pytest.raises(ValueError, match="with batch_invariant they take 1 to 256"):
+        warpmax.attention(q, k, v.repeat(1, 1, 1, 5), batch_invariant=True)

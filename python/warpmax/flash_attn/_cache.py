@@ -12,7 +12,7 @@ from .._ops.options import Arguments
 from ._options import check_per_sequence, dropout_rate, integer, score_options
 from ._rotation import rotated
 
-_VECTOR_FEATURES = 8  # of a half type, which a GPU's kernels read at once
+_VECTOR_FEATURES = 8  # a GPU's kernels take a multiple of these, but in fp64
 
 
 def flash_attn_with_kvcache(
@@ -171,7 +171,7 @@ def _attend(arguments: Arguments, options: Arguments) -> Results:
     """As in flash-attn, a cache whose heads are no whole vectors is copied, and copied back."""
     q, caches = arguments["q"], {name: arguments[name] for name in ("k_cache", "v_cache")}
     sizes = [cache.shape[-1] for cache in caches.values() if cache.dim() > 0]
-    if not q.is_cuda or q.element_size() > 2 or all(s % _VECTOR_FEATURES == 0 for s in sizes):
+    if not q.is_cuda or q.element_size() > 4 or all(s % _VECTOR_FEATURES == 0 for s in sizes):
         return attend_cached(arguments, options)
     padded = {
         name: torch.nn.functional.pad(tensor, (0, -tensor.shape[-1] % _VECTOR_FEATURES))

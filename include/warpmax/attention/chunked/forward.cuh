@@ -80,7 +80,9 @@ __global__ void __launch_bounds__(mma::kThreads, 2)
   while (true) {
     OnlineSoftmax<typename Traits::T> softmax[kParts];
     Fragment<float, Traits::kValueSize> out[kParts] = {};
-    sm80::attend_to_tiles<Traits>(args, tiles, work, softmax, out);
+    typename sm80::LongSumsOf<Traits>::Memory no_memory;  // a half type needs none
+    sm80::LongSumsOf<Traits> long_out(no_memory);
+    sm80::attend_to_tiles<Traits>(args, tiles, work, softmax, out, long_out);
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
       keep_chunk(args, work, sm80::first_row<Traits>(fresh_thread_index(), p), softmax[p], out[p],

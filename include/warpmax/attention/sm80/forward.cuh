@@ -3,6 +3,7 @@
 #pragma once
 
 #include "warpmax/attention/sm80/forward_tiles.cuh"
+#include "warpmax/attention/tile/long_sums.cuh"
 #include "warpmax/attention/tile/results.cuh"
 #include "warpmax/attention/tile/rules.cuh"
 
@@ -13,6 +14,10 @@ template <class Traits>
 inline constexpr int kPartsOf = Traits::kRows / kWarps / kWarpRows;
 
 template <class Traits>
+using LongSumsOf =
+    LongSums<typename Traits::T, Traits::kValueSize, kPartsOf<Traits>, Traits::kKeys>;
+
+template <class Traits>
 WARPMAX_DEVICE int first_row(uint32_t thread, int part) {
   return (thread / kLanes * kPartsOf<Traits> + part) * kWarpRows;
 }
@@ -21,7 +26,8 @@ WARPMAX_DEVICE int first_row(uint32_t thread, int part) {
 template <class Traits, class Args, class AnyTiles, int kParts>
 WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Work& found,
                                     OnlineSoftmax<typename Traits::T> (&softmax)[kParts],
-                                    Fragment<float, Traits::kValueSize> (&out)[kParts]) {
+                                    Fragment<float, Traits::kValueSize> (&out)[kParts],
+                                    LongSumsOf<Traits>& long_out) {
   using T = typename Traits::T;
   constexpr int kKeys = Traits::kKeys;
   constexpr Options kOptions = kOptionsOf<Traits>;
@@ -41,7 +47,8 @@ WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Wor
     ptx::sync_threads();  // the keys are here, and the last values have been read
     tiles.load_values(args, tile.key);
     Fragment<float, kKeys> scores[kParts] = {};
-    multiply_keys(tiles.q, first_row<Traits>(threadIdx.x, 0), tiles.k, scores);
+    multiply_keys(tiles.q, first_row<Traits>(threadIdx.x, 0), tiles.k, scores, 0,
+                  fresh_lane_index(), mma::Features<Traits::kHeadSize>{0, args.head_size});
 
     has_next = key_tiles.next(args, work, next);
     ptx::await_copies();
@@ -49,14 +56,14 @@ WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Wor
     if (has_next) tiles.load_keys(args, next.key);
 
     // S = options(S), m = max(m, max S), P = exp(S − m) and l += sum P
-    uint32_t weights[kParts][kKeys / 4];
+    mma::Weights<T, kKeys> weights[kParts];
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
       const TileRules<T, kKeys, kOptions> rules(args, work,
                                                 first_row<Traits>(fresh_thread_index(), p), tile);
       rules.apply(scores[p]);
       softmax[p].update_maxima(args, scores[p],
-                               [&](const auto& factors) { factors.apply(out[p]); });
+                               [&](const auto& factors) { long_out.rescale(factors, out, p); });
       softmax[p].add_weights(args, scores[p]);
       pack_weights<T>(scores[p], weights[p]);
       rules.drop(weights[p]);
@@ -65,11 +72,14 @@ WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Wor
     // O += P·V. The widest kernel spills if ptxas overlaps the exponentials with these products.
     if (kParts == 2 && Traits::kValueSize == 128) ptx::finish_first(softmax[kParts - 1].checksum());
     multiply_values(weights, tiles.v, out);
+    long_out.end_step(out);
   }
 }
 
 template <class Traits>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads,
+                                  sizeof(typename Traits::T) == 4 && Traits::kHeadSize == 32 ? 3
+                                                                                             : 2)
     forward_kernel(const __grid_constant__ KernelArgs args) {
   using T = typename Traits::T;
   constexpr int kParts = kPartsOf<Traits>;
@@ -84,12 +94,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Work& work = tiles.work;
   OnlineSoftmax<T> softmax[kParts];
   Fragment<float, Traits::kValueSize> out[kParts] = {};
-  attend_to_tiles<Traits>(args, tiles, found, softmax, out);
+  typename LongSumsOf<Traits>::Memory long_memory;
+  LongSumsOf<Traits> long_out(long_memory);
+  attend_to_tiles<Traits>(args, tiles, found, softmax, out, long_out);
 
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
-    const auto final =
-        finish_rows(args, work, first_row<Traits>(fresh_thread_index(), p), softmax[p]);
+    auto final = finish_rows(args, work, first_row<Traits>(fresh_thread_index(), p), softmax[p]);
+    long_out.finish(out, p, final);
     store_rows<T>(args, work, first_row<Traits>(fresh_thread_index(), p), out[p], final);
   }
 }
