@@ -94,10 +94,11 @@ class ScoreTile {
   template <class Step>
   void for_each_tile(Step step) {
     const auto [begin, end] = work_.seen_by_any();
-    // A chunked call's tiles lie at fixed places, and it reads no key that no row sees.
+    // A chunked call's tiles lie at fixed places. A cache may not have the keys before `begin`.
     const int alignment = chunked_ != nullptr ? kTileKeys : kWordKeys;
+    const int first_key = chunked_ != nullptr && chunked_->cache ? begin : 0;
     for (int key = begin / alignment * alignment; key < end; key += kTileKeys) {
-      keys_ = {chunked_ != nullptr ? larger(key, begin) : key, smaller(key + kTileKeys, end)};
+      keys_ = {larger(key, first_key), smaller(key + kTileKeys, end)};
       if (args_.hide && mask_hides_tile()) continue;
       read(args_.k, args_.head_size, k_);
       multiply_keys();
