@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
 from transformers_models import batch, build
 
 from warpmax._ops.op import Op
@@ -62,10 +62,20 @@ def ops(monkeypatch):
 )
 def test_it_gives_eagers_tokens(device, ops, kind, page_size, is_paged):
     model = build(kind, "warpmax", device)
-    assert generate_batch(model, page_size) == one_by_one(build(kind, "eager", device))
+    graphs = {"use_cuda_graph": False} if kind == "gpt_oss" else {}  # its experts wait for the GPU
+    assert generate_batch(model, page_size, **graphs) == one_by_one(build(kind, "eager", device))
     assert ops["attention", False] > 0
     assert (ops["attention_appending", False] > 0) == is_paged
     assert model.config._attn_implementation == "warpmax"
+
+
+def test_padded_batches():
+    """Without a GPU, only a compile config pads them. Compiling would take long."""
+    compiled = CompileConfig(backend="eager", mode=None, dynamic=True)
+    settings = {"varlen_compile_config": compiled, "decode_compile_config": compiled}
+    with torch.compiler.set_stance("force_eager"):
+        got = generate_batch(build("llama", "warpmax"), **settings)
+    assert got == one_by_one(build("llama", "eager"))
 
 
 def test_a_window_that_only_the_config_names():
@@ -121,7 +131,7 @@ for padding in (None, "left"):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     options = {"do_sample": False, "max_new_tokens": 4}
     assert torch.equal(ours.generate(**inputs, **options), eager.generate(**inputs, **options))
-assert generate_batch(ours) == one_by_one(eager)
+assert generate_batch(ours, use_cuda_graph=device == "cuda") == one_by_one(eager)
 print(sys.modules["flash_attn"].__name__)
 """
 

@@ -6,6 +6,7 @@ masks, and whether it takes block tables. Other models pass through untouched.
 """
 
 import functools
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,8 @@ from ._paged import is_continuous_batch
 _ALLOCATORS = getattr(initialization, "ATTN_TYPE_TO_ALLOCATOR", None)
 _NAME = "paged|warpmax" if _ALLOCATORS is None else "warpmax"
 _PAGE_MULTIPLE = 16
+# Of the model whose manager is being made. The later questions come with only its config.
+_is_on_gpu = ContextVar("is_on_gpu", default=False)
 
 
 @functools.cache
@@ -44,6 +47,7 @@ def _stay_on_warpmax() -> None:
 
     @functools.wraps(switch)
     def switched(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        _is_on_gpu.set(model.device.type == "cuda")
         name = model.config._attn_implementation
         if name not in ("warpmax", _NAME):
             switch(manager, model, *arguments, **keywords)
@@ -55,12 +59,14 @@ def _stay_on_warpmax() -> None:
 
 
 def _need_no_mask() -> None:
-    """That also turns on CUDA graphs."""
+    """That answer turns on CUDA graphs wherever there is a GPU, so the model must be on one."""
     is_flash = initialization.is_flash_attention_requested
 
     @functools.wraps(is_flash)
     def is_like_flash(config: Any, **version: Any) -> bool:
-        return is_flash(config, **version) or (config._attn_implementation == _NAME and not version)
+        if config._attn_implementation == _NAME:
+            return _is_on_gpu.get() and not version
+        return is_flash(config, **version)
 
     initialization.is_flash_attention_requested = is_like_flash
 
