@@ -11,6 +11,7 @@ import random
 import sys
 from unittest import mock
 
+import cache_family
 import softmax_family
 import torch
 from accuracy import HALF_TYPES
@@ -267,6 +268,17 @@ def corrupt_offset_calls(device, dtype):
             )
 
 
+def corrupt_cache_calls(device, dtype):
+    cache_family.corrupt_calls(device, dtype, numbers)
+
+
+def cache_calls(device, dtype):
+    def check(function, _, grad, arguments):
+        launch(function, grad, **arguments)
+
+    cache_family.all_calls(device, dtype, check, numbers, 1)
+
+
 WIDE_TYPES = [torch.float32, torch.float64]
 
 # Each is worth a process of its own.
@@ -293,11 +305,14 @@ GROUPS = {
         (on_sm80(compact_mask_calls), torch.float16),
         *((compact_mask_calls, dtype) for dtype in WIDE_TYPES),
     ],
+    "cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [
         (corrupt_offset_calls, torch.bfloat16),
         (on_sm80(corrupt_offset_calls), torch.bfloat16),
         (corrupt_offset_calls, torch.float32),
+        (corrupt_cache_calls, torch.bfloat16),
+        (corrupt_cache_calls, torch.float32),
     ],
 }
 

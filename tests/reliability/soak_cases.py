@@ -12,6 +12,7 @@ import random
 
 import accuracy
 import attention_accuracy
+import cache_family
 import every_kernel
 import softmax_family
 import torch
@@ -202,6 +203,11 @@ def compact_mask_calls(device, dtype, check):
             _ragged(check, tokens, order | {"ranges": ranges})
 
 
+def cache_calls(device, dtype, check):
+    copies = _blocks(device) // (4 if dtype in HALF_TYPES else 32)
+    cache_family.all_calls(device, dtype, check, _randn, max(copies, 1))
+
+
 def race_calls(device, dtype, check):
     """Where version 0.1.0's backward pass had races."""
     # The first: a bias, and key tiles of one step.
@@ -239,6 +245,7 @@ GROUPS = {
         (compact_mask_calls, torch.float32),
     ],
     "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
+    "attention-cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "softmax-fp16": [(softmax_calls, torch.float16)],
     "softmax-wide": [(softmax_calls, dtype) for dtype in WIDE_TYPES],

@@ -21,6 +21,7 @@ from ._packing import (
     parted_by,
     shared_by_layers,
 )
+from ._paged import attend_to_requests, is_continuous_batch
 from ._refusals import layer_uses, refuse_what_is_not_served
 from ._sinks import split_sinks, with_row_sinks
 
@@ -60,6 +61,20 @@ def attention_forward(
         sinks = s_aux
     if sinks is None and "sinks" in uses.attributes:
         sinks = getattr(module, "sinks", None)
+    # A setting of the config, since `generate_batch` passes on no keywords.
+    invariant = bool(getattr(getattr(module, "config", None), "batch_invariant_attention", False))
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap or None,
+        "batch_invariant": invariant,
+    }
+    if is_continuous_batch(others):
+        if position_bias is not None:
+            raise ValueError("position_bias got a tensor; continuous batching takes None")
+        options["sink"] = sinks
+        return attend_to_requests(
+            module, query, key, value, sliding_window, others, **options
+        ), None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
@@ -100,9 +115,7 @@ def attention_forward(
         )
 
     wants_maps = bool(output_attentions) or _maps_are_recorded()
-    options: dict[str, Any] = {
-        "scale": scaling,
-        "softcap": softcap or None,
+    options |= {
         "sink": head_sinks,
         "dropout_p": dropout if dropout and module.training else 0.0,
         "deterministic": bool(deterministic),

@@ -31,6 +31,9 @@ struct Tokens {
             features};
   }
 
+  WARPMAX_DEVICE bool has(int token) const { return token < count; }
+  WARPMAX_DEVICE const char* row(int token) const { return first + token * stride; }
+
   // The block writes a tile of them, from `first_column` on.
   template <class T, class Factor = double>
   WARPMAX_DEVICE void store(int first_column, const Fragment<double, kGenericValueColumns>& values,
@@ -45,6 +48,12 @@ struct Tokens {
     }
   }
 };
+
+// Arguments whose keys lie in pages have an overload of their own.
+WARPMAX_DEVICE Tokens key_tokens(const KernelArgs&, const View& view, int features,
+                                 const Work& work, int key) {
+  return Tokens::keys(view, features, work, key);
+}
 
 // The padding puts the rows that a warp reads at once in different banks.
 template <class T, int kTokens, int kColumns>
@@ -69,7 +78,8 @@ class Products {
 
  public:
   // The whole block calls these. a * transposed b:
-  WARPMAX_DEVICE Fragment<Acc, kKeys> dot(const Tokens& a, const Tokens& b) {
+  template <class AnyTokens>
+  WARPMAX_DEVICE Fragment<Acc, kKeys> dot(const Tokens& a, const AnyTokens& b) {
     const int first_row = warp_index() * kWarpRows;
     Fragment<Acc, kKeys> scores[1] = {};
     for (int d = 0; d < a.features; d += kFeatures) {
@@ -87,14 +97,16 @@ class Products {
     return scores[0];
   }
 
-  WARPMAX_DEVICE Fragment<Acc, kKeys> with_keys(const KernelArgs& args, const Work& work, int key) {
+  template <class Args>
+  WARPMAX_DEVICE Fragment<Acc, kKeys> with_keys(const Args& args, const Work& work, int key) {
     return dot(Tokens::queries(args.q, args.head_size, work),
-               Tokens::keys(args.k, args.head_size, work, key));
+               key_tokens(args, args.k, args.head_size, work, key));
   }
 
   // sums += weights * the tokens' features from `column` on. The sums are in fp64: beside one
   // large term, fp32 would lose the small ones of a long row.
-  WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const Tokens& tokens,
+  template <class AnyTokens>
+  WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const AnyTokens& tokens,
                                    int column, Fragment<double, kGenericValueColumns>& sums) {
     ptx::sync_threads();  // the last tiles have been read
     fill<kGenericValueColumns>(v_, tokens, column);
@@ -118,8 +130,9 @@ class Products {
   }
 
  private:
-  static WARPMAX_DEVICE void load(Tile& tile, const Tokens& tokens, int first_column) {
-    if constexpr (sizeof(T) <= 4) {
+  template <class AnyTokens>
+  static WARPMAX_DEVICE void load(Tile& tile, const AnyTokens& tokens, int first_column) {
+    if constexpr (sizeof(T) <= 4 && std::is_same_v<AnyTokens, Tokens>) {
       const int64_t bytes =
           reinterpret_cast<intptr_t>(tokens.first) | tokens.stride | tokens.features * sizeof(T);
       if (sizeof(T) == 2 || bytes % 16 == 0) {
@@ -131,15 +144,15 @@ class Products {
   }
 
   // For any alignment.
-  template <int kColumns, class AnyTile>
-  static WARPMAX_DEVICE void fill(AnyTile& tile, const Tokens& tokens, int first_column) {
+  template <int kColumns, class AnyTile, class AnyTokens>
+  static WARPMAX_DEVICE void fill(AnyTile& tile, const AnyTokens& tokens, int first_column) {
     const int column = threadIdx.x % kColumns;
-    const char* corner = tokens.first + (first_column + column) * sizeof(T);
-    const int count = first_column + column < tokens.features ? tokens.count : 0;
+    const int feature = first_column + column;
 #pragma unroll 8
     for (int token = threadIdx.x / kColumns; token < kRows; token += kThreads / kColumns) {
-      const auto* source = reinterpret_cast<const T*>(corner + token * tokens.stride);
-      tile.at(token, column) = token < count ? *source : T(0.0F);
+      tile.at(token, column) = feature < tokens.features && tokens.has(token)
+                                   ? reinterpret_cast<const T*>(tokens.row(token))[feature]
+                                   : T(0.0F);
     }
   }
 

@@ -9,27 +9,29 @@
 
 namespace warpmax::attention::sm80 {
 
+// A warp's runs of 16 rows.
 template <class Traits>
-__global__ void __launch_bounds__(kThreads,
-                                  sizeof(typename Traits::T) == 4 && Traits::kHeadSize == 32 ? 3
-                                                                                             : 2)
-    forward_kernel(const __grid_constant__ KernelArgs args) {
+inline constexpr int kPartsOf = Traits::kRows / kWarps / kWarpRows;
+
+template <class Traits>
+using LongSumsOf =
+    LongSums<typename Traits::T, Traits::kValueSize, kPartsOf<Traits>, Traits::kKeys>;
+
+template <class Traits>
+WARPMAX_DEVICE int first_row(uint32_t thread, int part) {
+  return (thread / kLanes * kPartsOf<Traits> + part) * kWarpRows;
+}
+
+// Adds the key tiles of `found` to a warp's sums. `tiles` has been started with that work.
+template <class Traits, class Args, class AnyTiles, int kParts>
+WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Work& found,
+                                    OnlineSoftmax<typename Traits::T> (&softmax)[kParts],
+                                    Fragment<float, Traits::kValueSize> (&out)[kParts],
+                                    LongSumsOf<Traits>& long_out) {
   using T = typename Traits::T;
   constexpr int kKeys = Traits::kKeys;
   constexpr Options kOptions = kOptionsOf<Traits>;
-  constexpr int kParts = Traits::kRows / kWarps / kWarpRows;  // a warp's runs of 16 rows
-  static_assert(sizeof(Tiles<Traits>) <= 99 * 1024, "consumer GPUs give a block no more");
-  extern __shared__ __align__(128) char memory[];
-  Tiles<Traits>& tiles = *reinterpret_cast<Tiles<Traits>*>(memory);
-
-  if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
-  Work found;
-  if (!find_split_work(args, blockIdx.x, found)) return;
-  tiles.start(args, found);
   const Work& work = tiles.work;
-  const auto first_row = [](uint32_t thread, int part) {
-    return (thread / kLanes * kParts + part) * kWarpRows;
-  };
   KeyTiles<kKeys, Traits::kGeneral> key_tiles(args, found);
   KeyTile next;
   bool has_next = key_tiles.next(args, work, next);
@@ -38,11 +40,6 @@ __global__ void __launch_bounds__(kThreads,
     tiles.load_keys(args, next.key);
   }
 
-  OnlineSoftmax<T> softmax[kParts];
-  Fragment<float, Traits::kValueSize> out[kParts] = {};
-  using Long = LongSums<T, Traits::kValueSize, kParts, kKeys>;
-  typename Long::Memory long_memory;
-  Long long_out(long_memory);
   while (has_next) {
     const KeyTile tile = next;
     // S = Q·Kᵀ
@@ -50,8 +47,8 @@ __global__ void __launch_bounds__(kThreads,
     ptx::sync_threads();  // the keys are here, and the last values have been read
     tiles.load_values(args, tile.key);
     Fragment<float, kKeys> scores[kParts] = {};
-    multiply_keys(tiles.q, first_row(threadIdx.x, 0), tiles.k, scores, 0, fresh_lane_index(),
-                  mma::Features<Traits::kHeadSize>{0, args.head_size});
+    multiply_keys(tiles.q, first_row<Traits>(threadIdx.x, 0), tiles.k, scores, 0,
+                  fresh_lane_index(), mma::Features<Traits::kHeadSize>{0, args.head_size});
 
     has_next = key_tiles.next(args, work, next);
     ptx::await_copies();
@@ -62,8 +59,8 @@ __global__ void __launch_bounds__(kThreads,
     mma::Weights<T, kKeys> weights[kParts];
     WARPMAX_UNROLL
     for (int p = 0; p < kParts; ++p) {
-      const TileRules<T, kKeys, kOptions> rules(args, work, first_row(fresh_thread_index(), p),
-                                                tile);
+      const TileRules<T, kKeys, kOptions> rules(args, work,
+                                                first_row<Traits>(fresh_thread_index(), p), tile);
       rules.apply(scores[p]);
       softmax[p].update_maxima(args, scores[p],
                                [&](const auto& factors) { long_out.rescale(factors, out, p); });
@@ -77,12 +74,35 @@ __global__ void __launch_bounds__(kThreads,
     multiply_values(weights, tiles.v, out);
     long_out.end_step(out);
   }
+}
+
+template <class Traits>
+__global__ void __launch_bounds__(kThreads,
+                                  sizeof(typename Traits::T) == 4 && Traits::kHeadSize == 32 ? 3
+                                                                                             : 2)
+    forward_kernel(const __grid_constant__ KernelArgs args) {
+  using T = typename Traits::T;
+  constexpr int kParts = kPartsOf<Traits>;
+  static_assert(sizeof(Tiles<Traits>) <= 99 * 1024, "consumer GPUs give a block no more");
+  extern __shared__ __align__(128) char memory[];
+  Tiles<Traits>& tiles = *reinterpret_cast<Tiles<Traits>*>(memory);
+
+  if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == 0) args.dropout.copy_seed();
+  Work found;
+  if (!find_split_work(args, blockIdx.x, found)) return;
+  tiles.start(args, found);
+  const Work& work = tiles.work;
+  OnlineSoftmax<T> softmax[kParts];
+  Fragment<float, Traits::kValueSize> out[kParts] = {};
+  typename LongSumsOf<Traits>::Memory long_memory;
+  LongSumsOf<Traits> long_out(long_memory);
+  attend_to_tiles<Traits>(args, tiles, found, softmax, out, long_out);
 
   WARPMAX_UNROLL
   for (int p = 0; p < kParts; ++p) {
-    auto final = finish_rows(args, work, first_row(fresh_thread_index(), p), softmax[p]);
+    auto final = finish_rows(args, work, first_row<Traits>(fresh_thread_index(), p), softmax[p]);
     long_out.finish(out, p, final);
-    store_rows<T>(args, work, first_row(fresh_thread_index(), p), out[p], final);
+    store_rows<T>(args, work, first_row<Traits>(fresh_thread_index(), p), out[p], final);
   }
 }
 
