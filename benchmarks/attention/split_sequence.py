@@ -1,5 +1,7 @@
-"""Checks and times each rank's kernels and merges for a split sequence, beside one whole call."""
+"""Checks and times each rank's kernels and merges for a split sequence, beside one whole call.
+It also times the largest logit, which QK-clip needs."""
 
+import time
 from functools import partial
 
 import torch
@@ -13,6 +15,13 @@ from benchmarks.attention.ranks_in_turn import RanksInTurn
 from benchmarks.results import Record, argument_parser, save, table
 
 RANKS = 8
+REST_SECONDS = 0.1
+MAX_LOGIT_CELLS = [
+    Cell("causal", 2, 8192, 8192, 32, 8, 128),
+    Cell("causal", 2, 4096, 4096, 32, 32, 192, 128),
+    Cell("causal", 8, 2048, 2048, 32, 32, 64),
+    Cell("full", 8, 2048, 2048, 16, 16, 128),
+]
 
 
 def held_by(rank: int, whole: Tensor) -> Tensor:
@@ -69,6 +78,35 @@ def measure(cell: Cell) -> Record:
     }
 
 
+def max_logit_cost(cell: Cell) -> Record:
+    inputs = cell.inputs("cuda")
+    seconds = []
+    for wanted in (False, True):
+        time.sleep(REST_SECONDS)
+        call = partial(
+            warpmax.attention,
+            inputs.q,
+            inputs.k,
+            inputs.v,
+            causal=inputs.causal,
+            return_max_logit=wanted,
+        )
+        seconds.append(timing.device_seconds(call))
+    return {"cell": cell.label(), "seconds": seconds}
+
+
+def max_logit_table(records: list[Record]) -> str:
+    rows = [
+        [
+            r["cell"],
+            *(f"{s * 1e6:.0f}" for s in r["seconds"]),
+            f"{r['seconds'][1] / r['seconds'][0]:.3f}",
+        ]
+        for r in records
+    ]
+    return table(["Cell", "Forward, µs", "With `return_max_logit`", "Ratio"], rows)
+
+
 def report(results: Record) -> str:
     rows = []
     for record in results["cells"]:
@@ -78,7 +116,8 @@ def report(results: Record) -> str:
             rows.append([found["cell"], direction, *(f"{figure:.2f}" for figure in figures)])
     times = ["An eighth of one call, ms", "Slowest rank, ms", "Ratio"]
     header = ["Cell", "Pass", *times, "Peak memory / the rank's q"]
-    return f"Measured on {results['machine']}.\n\n{table(header, rows)}"
+    tables = table(header, rows), max_logit_table(results["max logit"])
+    return "\n".join([f"Measured on {results['machine']}.\n", *tables])
 
 
 def main() -> None:
@@ -87,7 +126,11 @@ def main() -> None:
     if arguments.device != "cuda":
         parser.error("this benchmark needs a GPU")
     cells = [Cell("causal", 1, 2**17, 2**17, 16, key_heads, 128) for key_heads in (16, 2)]
-    results = {"machine": timing.machine("cuda"), "cells": [measure(cell) for cell in cells]}
+    results = {
+        "machine": timing.machine("cuda"),
+        "max logit": [max_logit_cost(cell) for cell in MAX_LOGIT_CELLS],
+        "cells": [measure(cell) for cell in cells],
+    }
     save(arguments, "split_sequence_cuda", results, report(results))
     print(report(results))
 

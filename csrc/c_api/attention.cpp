@@ -149,6 +149,7 @@ void set_tensors(ChunkedParams& params, const Given& given) {
   params.out = tokens_of(params, given.out, "out", kQuery, Use::kWritten);
   params.lse = rows_of(params, given.lse, "lse", working, Use::kWritten);
   params.lse_residual = rows_of(params, given.lse_residual, "lse_residual", working, Use::kWritten);
+  params.row_maxima = rows_of(params, given.row_maxima, "row_maxima", working, Use::kWritten);
   params.probs = rows_of(params, given.probs, "probs", size_of(params.type), Use::kWritten);
   require(params.lse || !params.lse_residual, "lse_residual needs lse");
 }
@@ -204,6 +205,7 @@ ChunkedParams params_of(const Given& given, bool tokens_are_a_bound = false) {
   set_compact_masks(params, given);
   params.batch_invariant = given.batch_invariant != 0;
   if (params.is_chunked()) {
+    require(!params.row_maxima, "row_maxima is set; a cache or batch_invariant takes none");
     require(options.dropout_p == 0, "dropout_p got ", options.dropout_p,
             "; with a cache or batch_invariant it takes 0");
     require_size(larger(given.head_size, given.value_size), "the larger head size", 1,

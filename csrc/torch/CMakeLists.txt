@@ -1,7 +1,7 @@
 Python_add_library(_C MODULE WITH_SOABI
   autograd_node.cpp back_end.cpp checks.cpp module.cpp op.cpp row_numbers.cpp score_options.cpp
   attention/cache_inputs.cpp attention/cache_ops.cpp attention/call.cpp attention/compact_masks.cpp
-  attention/dropout_factors.cpp attention/inputs.cpp attention/ops.cpp
+  attention/dropout_factors.cpp attention/inputs.cpp attention/merge_op.cpp attention/ops.cpp
   attention/results.cpp
   softmax/call.cpp softmax/log_ops.cpp softmax/loss_ops.cpp softmax/ops.cpp softmax/raw.cpp
   softmax/scaled_copy.cpp softmax/token_ops.cpp

@@ -210,6 +210,10 @@ typedef struct warpmax_attention_params {
   /* Both optional, one for each query: they are first written behind the keys already there. */
   warpmax_tensor new_k;
   warpmax_tensor new_v;
+
+  /* Optional, as lse: each row's largest visible score. Not with batch_invariant or a cache. Rows
+   * in no sequence are left alone. */
+  warpmax_tensor row_maxima;
 } warpmax_attention_params;
 
 /* Both give the workspace_bytes for these parameters on the current device. */

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _arguments
 from ._arguments import Align, Window
-from ._ops.attention import ATTENTION
+from ._ops.attention import forward
+from ._ops.op import Results
 from ._ops.options import Arguments, read_options
 
 
@@ -32,6 +34,7 @@ def attention(
     batch_invariant: bool = False,
     return_lse: bool = False,
     return_probs: bool = False,
+    return_max_logit: bool = False,
 ) -> Any:
     """`softmax(q @ k.T, **options) @ v`, without the scores in memory.
 
@@ -53,9 +56,10 @@ def attention(
             keys and values that it sees with their positions, and the options. Takes no dropout.
         return_lse: Also return each row's log-sum-exp `[B, H, Sq]`, from before dropout.
         return_probs: Also return the probabilities `[B, H, Sq, Sk]`, from after dropout.
+        return_max_logit: Also return each head's largest visible score `[H]`, with no gradient.
 
     Returns:
-        `out` of shape `[B, Sq, H, Dv]`, or the tuple `(out[, lse][, probs])`.
+        `out` of shape `[B, Sq, H, Dv]`, or the tuple `(out[, lse][, probs][, max_logit])`.
 
     Example:
         >>> q = k = torch.zeros(1, 2, 1, 4)
@@ -77,7 +81,7 @@ def attention(
         "sink": sink,
         "dropout_p": dropout_p,
     }
-    arguments = invariance(batch_invariant)
+    arguments = flags(batch_invariant, return_max_logit)
     if block_size is not None:
         arguments |= _block_sides(block_size)
     return attend(q, k, v, options, arguments, deterministic, return_lse, return_probs)
@@ -113,6 +117,7 @@ def attention_varlen(
     deterministic: bool = False,
     batch_invariant: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
 ) -> Any:
     """`attention` over sequences of different lengths, packed end to end.
 
@@ -133,7 +138,7 @@ def attention_varlen(
             key of their query's sequence.
 
     Returns:
-        `out` of shape `[total_q, H, Dv]`, or `(out, lse)` with `lse` of shape `[H, total_q]`.
+        `out` of shape `[total_q, H, Dv]`, or `(out[, lse][, max_logit])`. `lse` is `[H, total_q]`.
 
     Example:
         >>> q = k = torch.zeros(3, 1, 4)
@@ -156,14 +161,33 @@ def attention_varlen(
     ragged = packing(
         q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k
     )
-    return attend(q, k, v, options, ragged | invariance(batch_invariant), deterministic, return_lse)
+    return attend(
+        q,
+        k,
+        v,
+        options,
+        ragged | flags(batch_invariant, return_max_logit),
+        deterministic,
+        return_lse,
+    )
 
 
-def invariance(batch_invariant: bool) -> Arguments:
-    """The op's argument, which most calls leave out."""
-    if batch_invariant is False or not _arguments.flag(batch_invariant, "batch_invariant"):
-        return {}
-    return {"batch_invariant": True}
+def flags(batch_invariant: bool, return_max_logit: bool = False) -> Arguments:
+    """The op's arguments that most calls leave out."""
+    arguments: Arguments = {}
+    if batch_invariant is not False and _arguments.flag(batch_invariant, "batch_invariant"):
+        arguments["batch_invariant"] = True
+    if return_max_logit is not False and _arguments.flag(return_max_logit, "return_max_logit"):
+        arguments["wants_maxima"] = True
+    return arguments
+
+
+def max_logit(row_maxima: Tensor) -> Tensor:
+    """From `[..., H, Sq]` to `[H]`."""
+    rows = row_maxima.detach().movedim(-2, 0)
+    if rows.numel() == 0:
+        return rows.new_full(rows.shape[:1], -torch.inf)
+    return rows.amax(list(range(1, rows.dim())))
 
 
 def default_scale(q: Tensor) -> float:
@@ -203,13 +227,19 @@ def attend(
     return_probs: bool = False,
 ) -> Any:
     """Either function, with its score options, and what else the op is to get. It changes both."""
-    results = ATTENTION(
+    results = forward(
         read_arguments(q, k, v, options, arguments, deterministic, return_lse, return_probs)
     )
-    if return_probs:
-        out, probs = results["out"], results["probs"]
-        return (out, results["lse"], probs) if return_lse else (out, probs)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    return returned(results, return_lse)
+
+
+def returned(results: Results, return_lse: bool) -> Any:
+    more = [results["lse"]] if return_lse else []
+    if "probs" in results:
+        more.append(results["probs"])
+    if "row_maxima" in results:
+        more.append(max_logit(results["row_maxima"]))
+    return (results["out"], *more) if more else results["out"]
 
 
 def read_arguments(

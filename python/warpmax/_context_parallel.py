@@ -54,7 +54,7 @@ def attend_across_ranks(query: Any, key: Any, value: Any, options: Arguments) ->
     q, k, v = (t.transpose(1, 2) for t in tokens)
     layout: Any = "zigzag" if _cp_options.enable_load_balance else "contiguous"
     exchange: Any = "all_gather" if _cp_options.rotate_method.name == "ALL_GATHER" else "ring"
-    out = attend(q, k, v, mesh.get_group(), layout, exchange, options, {}).transpose(1, 2)
+    out = attend(q, k, v, mesh.get_group(), layout, exchange, options, {})["out"].transpose(1, 2)
     return DTensor.from_local(out, mesh, [Shard(_TOKENS)]) if as_dtensors else out
 
 

@@ -130,6 +130,20 @@ def test_every_option_of_attention(device, dtype):
     assert_attention(warpmax.attention(q, k, v, **options, **flags), q, k, v, **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_ranges_give_the_bits_of_their_matrix(device, dtype):
+    q, k, v = make_qkv(device, dtype, 2, 150, 2500, 4, 2)
+    runs = torch.randint(2500, (2, 1, 150, 4), device=device).sort().values.unflatten(3, (2, 2))
+    keys = torch.arange(2500, device=device)
+    hide = ((keys < runs[..., :1]) | (keys >= runs[..., 1:])).all(3)
+    got, want = (
+        warpmax.attention(q, k, v, **mask, batch_invariant=True)
+        for mask in ({"ranges": runs}, {"hide": hide})
+    )
+    assert_attention((got, None, None), q, k, v, hide=hide)
+    assert torch.equal(got, want)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_gradients_are_those_of_an_ordinary_call(device, dtype):
     tokens = [t.requires_grad_() for t in make_qkv(device, dtype, 2, 150, 1100, 4, 2)]

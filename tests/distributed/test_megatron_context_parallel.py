@@ -85,7 +85,7 @@ def compare(whole_call, split_call, leading, held, device):
 
 def check_layer(mesh, comm_type, layout):
     device, rank = mesh.device_type, mesh.get_rank()
-    settings = {"window_size": (7, 0), "attention_cp_layout": layout}
+    settings = {"window_size": (7, 0), "attention_cp_layout": layout, "qk_clip": True}
     held = held_tokens(layout, rank, 2, LENGTH)
     hide = torch.rand(3, 1, LENGTH, LENGTH, device=device) < 0.3
     bias = torch.randn(1, 4, LENGTH, LENGTH, device=device)
@@ -102,6 +102,9 @@ def check_layer(mesh, comm_type, layout):
                 held,
                 device,
             )
+            largest = split.current_max_attn_logits
+            distributed.all_reduce(largest, distributed.ReduceOp.MAX)
+            assert_close(largest, whole.current_max_attn_logits)
         # A micro-batch's own group overrides the configured one, both ways.
         dynamic = PackedSeqParams(
             **vars(packed) | {"local_cp_size": 2, "cp_group": mesh.get_group()}

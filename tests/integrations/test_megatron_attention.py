@@ -382,12 +382,36 @@ def test_distributed_checkpoint_has_the_stock_entries(rank, softmax_type):
     assert entries(DotProductAttention) == entries(Stock)
 
 
+@pytest.mark.parametrize("setting", ["qk_clip", "log_max_attention_logit"])
+def test_the_largest_logits_leave_out_padding_and_add_up_over_calls(device, setting):
+    module = layer(device, "no_mask")
+    setattr(module.config, setting, True)
+    q, k = torch.randn(2, 9, BATCH, 4, 16, device=device)
+    scores = torch.einsum("qbhd,kbhd->hbqk", q, k) * module.softmax_scale
+    padding = (torch.arange(9, device=device) >= 4).expand(BATCH, 1, 1, 9)
+    module(q, k, k, (padding, padding))
+    assert_close(module.current_max_attn_logits, scores[..., :4, :4].amax((1, 2, 3)))
+    module(q, k, k, None)
+    module(q / 2, k, k, None)
+    assert_close(module.current_max_attn_logits, scores.amax((1, 2, 3)))
+
+
+def test_qk_clip_brings_a_gpts_logits_to_its_threshold(rank):
+    model = build("gpt", rank, qk_clip=True, qk_clip_threshold=1.0, add_bias_linear=False)
+    attention, tokens = model.decoder.layers[0].self_attention, some_tokens(rank)
+    positions = torch.arange(LENGTH, device=rank).expand_as(tokens)
+    with torch.no_grad():
+        model.eval()(tokens, positions, None)
+        assert (attention.core_attention.current_max_attn_logits > 1.5).all()
+        attention.clip_qk()
+        model(tokens, positions, None)
+    assert_close(attention.core_attention.current_max_attn_logits, torch.ones(4, device=rank))
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
         ("context_parallel_size", 2),
-        ("qk_clip", True),
-        ("log_max_attention_logit", True),
         ("fp8_dot_product_attention", True),
         ("softmax_type", "other"),
     ],

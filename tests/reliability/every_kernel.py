@@ -16,6 +16,7 @@ import softmax_family
 import torch
 from accuracy import HALF_TYPES
 from guard_bands import differentiate
+from merge_calls import merge_calls
 from random_cases import LARGEST_SIZES, TUNED_SIZES, random_ranges
 
 import warpmax
@@ -279,6 +280,12 @@ def cache_calls(device, dtype):
     cache_family.all_calls(device, dtype, check, numbers, 1)
 
 
+def split_sequence_calls(device, dtype):
+    merge_calls(
+        device, dtype, lambda call, _, grad, given: launch(call, grad, **given), numbers, 37
+    )
+
+
 WIDE_TYPES = [torch.float32, torch.float64]
 
 # Each is worth a process of its own.
@@ -306,6 +313,7 @@ GROUPS = {
         *((compact_mask_calls, dtype) for dtype in WIDE_TYPES),
     ],
     "cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
+    "merge": [(split_sequence_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [
         (corrupt_offset_calls, torch.bfloat16),

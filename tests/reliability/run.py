@@ -22,13 +22,13 @@ TESTS = Path(__file__).resolve().parent
 PARTS = ["cases", "soak", "delays", "sanitizers", "stress"]
 TOOLS = ["memcheck", "initcheck", "synccheck"]
 HOPPER_GROUPS = ["crowded", "attention"]
-GROUPS = [*HOPPER_GROUPS, "attention-sm80", "short", "wide", "corrupt"]
-GROUPS += ["softmax-fp16", "softmax-bf16"]
+GROUPS = [*HOPPER_GROUPS, "attention-sm80", "short", "wide", "masks", "cache", "merge", "corrupt"]
+GROUPS += ["softmax-fp16", "softmax-bf16", "softmax-family"]
 SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "short", "wide"))]
-SOAK_GROUPS += [f"softmax-{kind}" for kind in ("bf16", "fp16", "wide")]
-SOAK_GROUPS += ["softmax-family-half", "softmax-family-wide"]
-SOAK_GROUPS += ["attention-cache"]
-GROUPS += ["softmax-family", "cache"]
+SOAK_GROUPS += [f"attention-{kind}" for kind in ("masks", "cache", "merge")]
+SOAK_GROUPS += [
+    f"softmax-{kind}" for kind in ("bf16", "fp16", "wide", "family-half", "family-wide")
+]
 RACE_REPEATS = 10_000
 STRESS_TESTS = ["large_tensors", "every_kernel", "concurrency", "corrupt_offsets", "out_of_memory"]
 

@@ -26,6 +26,7 @@ from every_kernel import (
     on_sm80,
     sizes_of,
 )
+from merge_calls import merge_calls
 from random_cases import random_ranges
 
 import warpmax
@@ -208,6 +209,10 @@ def cache_calls(device, dtype, check):
     cache_family.all_calls(device, dtype, check, _randn, max(copies, 1))
 
 
+def split_sequence_calls(device, dtype, check):
+    merge_calls(device, dtype, check, _randn, 50 * _blocks(device) + 1)
+
+
 def race_calls(device, dtype, check):
     """Where version 0.1.0's backward pass had races."""
     # The first: a bias, and key tiles of one step.
@@ -245,6 +250,7 @@ GROUPS = {
         (compact_mask_calls, torch.float32),
     ],
     "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
+    "attention-merge": [(split_sequence_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "attention-cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "softmax-fp16": [(softmax_calls, torch.float16)],

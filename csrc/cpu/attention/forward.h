@@ -74,6 +74,7 @@ class Forward {
     const RowIndex<int> token = work.token(tile_.index(row));
     const RowResult<Acc> result = finish_row(args_, token.head, totals_[row].rounded());
     result.write_lse(args_, token);
+    write_maximum(args_, token, totals_[row].rounded());
     write_sums(args_.out.row<T>(token), &out_[row * args_.value_size], args_.value_size,
                result.factor);
   }

@@ -3,6 +3,7 @@
 #include "warpmax/attention/generic/bias_gradient.cuh"
 #include "warpmax/attention/generic/dropout_mask.cuh"
 #include "warpmax/attention/generic/forward.cuh"
+#include "warpmax/attention/generic/merge.cuh"
 #include "warpmax/attention/generic/probs.cuh"
 
 namespace warpmax::attention::cuda_backend {
@@ -52,6 +53,15 @@ cudaError_t write(const DropoutMask& mask, cudaStream_t stream) {
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   return launch_kernel(generic::dropout_mask_kernel, blocks, generic::kMaskThreads, 0, stream,
                        mask);
+}
+
+cudaError_t run(const Merge& merge, cudaStream_t stream) {
+  const int64_t blocks = ceil_div(merge.rows(), generic::kMergeRows);
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  return dispatch_type<__half, __nv_bfloat16>(merge.type, [&]<class T>() {
+    return launch_kernel(generic::merge_kernel<T>, blocks, generic::kMergeThreads, 0, stream,
+                         merge);
+  });
 }
 
 template cudaError_t launch_generic<float>(const Launch&);

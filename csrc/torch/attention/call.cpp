@@ -1,6 +1,6 @@
 #include "attention/call.h"
 
-#include "back_end.h"
+#include "attention/views.h"
 #include "checks.h"
 #include "cpu/attention/entry.h"
 #include "warpmax/attention/plan/bias_tiles.h"
@@ -14,23 +14,6 @@ namespace warpmax::ops {
 namespace {
 
 constexpr int64_t kVectorFeatures = 8;  // 16 bytes of a half type, and a run of a fragment
-
-// The tensor's last dimensions, last first, lie along `axes`.
-View view_of(const Tensor& tensor, std::initializer_list<Axis> axes) {
-  View view;
-  if (!tensor.defined()) return view;
-  view.data = address_of(tensor);
-  int64_t dim = tensor.dim();
-  for (const Axis axis : axes) {
-    if (--dim < 0) break;
-    if (tensor.size(dim) != 1)
-      view.strides.along[axis] = tensor.stride(dim) * tensor.element_size();
-  }
-  return view;
-}
-
-View tokens_of(const Tensor& tensor) { return view_of(tensor, {kKey, kHead, kQuery, kBatch}); }
-View scores_of(const Tensor& tensor) { return view_of(tensor, {kKey, kQuery, kHead, kBatch}); }
 
 // The same numbers with an adjacent last dimension, padded with zeros to `size`. What was
 // broadcast stays so.
@@ -101,8 +84,6 @@ attention::Integers integers_of(Tensor& tensor) {
 attention::Packing packing_of(PackedSide& side, const Tensor& tokens) {
   return {integers_of(side.offsets), integers_of(side.used), static_cast<int32_t>(tokens.size(0))};
 }
-
-View rows_of(const Tensor& tensor) { return view_of(tensor, {kQuery, kHead, kBatch}); }
 
 // The kernels take a row's runs as adjacent pairs of int32. A copy replaces the one in `options`.
 attention::Ranges ranges_of(Values& options) {
@@ -238,7 +219,7 @@ AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArra
                       "max_seqlen_q and max_seqlen_k take at most ", attention::kMaxLength);
   }
   set_options(params_, options_, type, [](View& view, const Tensor& tensor, int lacking) {
-    view = lacking == 0 ? scores_of(tensor) : view_of(tensor, {kHead, kBatch});
+    view = lacking == 0 ? scores_of(tensor) : view_along(tensor, {kHead, kBatch});
   });
   params_.ranges = ranges_of(options_);
   params_.hide_blocks = hidden_blocks_of(options_);
@@ -255,6 +236,7 @@ void AttentionCall::forward(const AttentionResults& results) {
   params_.lse = rows_of(results.lse);
   params_.lse_residual = rows_of(results.lse_residual);
   params_.probs = scores_of(results.probs);
+  params_.row_maxima = rows_of(results.row_maxima);
   if (params_.dropout.seed != nullptr) params_.dropout.seed_copy = results.seed_copy;
   // The kernels give no residual to tokens that are in no sequence.
   if (inputs_.ragged() && params_.lse_residual) results.lse_residual.zero_();

@@ -18,6 +18,7 @@ struct AttentionResults {
   Tensor lse;
   Tensor lse_residual;
   Tensor probs;
+  Tensor row_maxima;
   uint64_t* seed_copy = nullptr;
 };
 

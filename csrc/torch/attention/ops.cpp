@@ -38,6 +38,7 @@ void add_row_bias_gradient(const Tensor& sums, const AttentionResults& results,
 
 // Ragged if the offsets are given. Gives out, then lse with its residual and probs if they are
 // wanted. `dropout_scale` multiplies what dropout keeps, in place of 1 / the keep rate used.
+template <bool kWithMaxima>
 Values attention_op(const Values& arguments) {
   AttentionInputs inputs(arguments);
   const Tensor q = inputs.q;
@@ -55,12 +56,19 @@ Values attention_op(const Values& arguments) {
     results.seed_copy = residual.seed;
   }
   if (wants_probs) results.probs = allocate(q, scores, q.scalar_type());
+  if constexpr (kWithMaxima) {
+    TORCH_CHECK_VALUE(!arguments.flag("batch_invariant"),
+                      "finding the maxima changes the last bits");
+    results.row_maxima = allocate_rows(q);
+    if (inputs.ragged()) results.row_maxima.fill_(-INFINITY);  // for tokens that are in no sequence
+  }
   if (!q.is_meta() && q.numel() != 0)
     AttentionCall(std::move(inputs), arguments, C10_AS_INTARRAYREF_SLOW(scores)).forward(results);
   return {{"out", results.out},
           {"lse", results.lse},
           {"lse_residual", residual.result},
-          {"probs", results.probs}};
+          {"probs", results.probs},
+          {"row_maxima", results.row_maxima}};
 }
 
 // Gives the gradients of q, k and v, of the bias if it is wanted, and of the sink, row by row, if
@@ -138,18 +146,21 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
       "Tensor? seqused_q, Tensor? seqused_k, SymInt max_seqlen_q, SymInt max_seqlen_k" +
       first_options_schema() + ", bool deterministic, ";
   const std::string both = std::string(", float? dropout_scale=None") + kCompactMasksSchema;
-  Op::define(library, "attention",
-             inputs + "bool wants_lse, bool wants_probs, int[]? out_order=None" + both +
-                 ", bool batch_invariant=False" + later_options_schema(),
-             {"out", "lse", "lse_residual", "probs"}, attention_op,
-             Derivative{{"q", "k", "v", "bias", "sink"},
-                        {"out", "lse"},
-                        {"wants_probs"},
-                        "wants_lse",
-                        {"lse", "lse_residual"},
-                        keep_for_attention_backward,
-                        attention_gradients,
-                        call_and_record<Attention>});
+  const std::string forward = inputs + "bool wants_lse, bool wants_probs, int[]? out_order=None" +
+                              both + ", bool batch_invariant=False" + later_options_schema();
+  const Derivative derivative{{"q", "k", "v", "bias", "sink"},
+                              {"out", "lse"},
+                              {"wants_probs"},
+                              "wants_lse",
+                              {"lse", "lse_residual"},
+                              keep_for_attention_backward,
+                              attention_gradients,
+                              call_and_record<Attention>};
+  Op::define(library, "attention", forward, {"out", "lse", "lse_residual", "probs"},
+             attention_op<false>, derivative);
+  // Saved programs know the first op's results, so one more needs an op of its own.
+  Op::define(library, "attention_and_maxima", forward,
+             {"out", "lse", "lse_residual", "probs", "row_maxima"}, attention_op<true>, derivative);
   Op::define(library, "attention_backward",
              inputs +
                  "Tensor out, Tensor lse, Tensor lse_residual, Tensor grad_out, Tensor? grad_lse, "

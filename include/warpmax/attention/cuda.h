@@ -7,6 +7,7 @@
 #include "warpmax/attention/plan/chunked.h"
 #include "warpmax/attention/plan/dropout_mask.h"
 #include "warpmax/attention/plan/forward.h"
+#include "warpmax/attention/plan/merge.h"
 
 namespace warpmax::attention::cuda_backend {
 
@@ -31,5 +32,8 @@ cudaError_t backward(const Params& params, const Gradients& grad, const Backward
 
 // For a mask with a seed, and at least one score.
 cudaError_t write(const DropoutMask& mask, cudaStream_t stream);
+
+// For at least one row.
+cudaError_t run(const Merge& merge, cudaStream_t stream);
 
 }  // namespace warpmax::attention::cuda_backend

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._ops.attention import ATTENTION, BACKWARD
+from .._ops.attention import AND_MAXIMA, ATTENTION, BACKWARD
 from .._ops.op import Results
 from .._ops.options import Arguments
 from . import autograd
@@ -138,5 +138,6 @@ class _OfBackward:
 
 
 autograd.register(ATTENTION, _OfAttention())
+autograd.register(AND_MAXIMA, _OfAttention())
 autograd.register(BACKWARD, _OfBackward())
 autograd.register(DERIVATIVE, _OfDerivative())

@@ -22,7 +22,7 @@ Layouts = Mapping[str, Layout]
 def call(op: Any, arguments: Values, layouts: Layouts) -> Values:
     """`layouts` are those of the score options."""
     whole = op.check(arguments)  # with whole shapes, so all ranks raise, or none does
-    divide = _divide_attention if op.name == "attention" else _divide_softmax
+    divide = _divide_attention if "q" in arguments else _divide_softmax
     split, local, result_axes = divide(arguments, layouts)
     results = op(arguments | local)
     return {
@@ -61,7 +61,11 @@ def _divide_attention(arguments: Values, layouts: Layouts) -> tuple[Split, Value
     for name in ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"):
         if arguments.get(name) is not None:
             local[name] = split.local(arguments[name], {})
-    return split, local, {"out": token_axes, "lse": row_axes, "probs": row_axes}
+    return (
+        split,
+        local,
+        {"out": token_axes} | dict.fromkeys(("lse", "probs", "row_maxima"), row_axes),
+    )
 
 
 def _local_keys(split: Split, tensor: Tensor, axes: Axes, heads: int) -> Tensor:

@@ -14,8 +14,20 @@ from .op import Op, Results
 from .options import LAYOUTS, Arguments
 
 ATTENTION = Op("attention")
+AND_MAXIMA = Op("attention_and_maxima")
 BACKWARD = Op("attention_backward")
 DROPOUT_FACTORS = Op("attention_dropout_factors")
+MERGE = Op("attention_merge_")
+
+
+def forward(arguments: Arguments) -> Results:
+    """Attention's op, or with "wants_maxima" the one that also gives "row_maxima"."""
+    if not arguments.get("wants_maxima"):
+        return ATTENTION(arguments)
+    own = {name: value for name, value in arguments.items() if name != "wants_maxima"}
+    if own.get("batch_invariant"):  # exact maxima would change its last bits
+        return AND_MAXIMA(own | {"batch_invariant": False}) | ATTENTION(own)
+    return AND_MAXIMA(own)
 
 
 def _differs_by_batch(name: str, value: Any) -> bool:
@@ -25,7 +37,7 @@ def _differs_by_batch(name: str, value: Any) -> bool:
     return dim is not None and value.shape[dim] != 1
 
 
-def _mapped(samples: int, arguments: Arguments, dims: vmap.Dims) -> Results:
+def _mapped(op: Op, samples: int, arguments: Arguments, dims: vmap.Dims) -> Results:
     """Samples join the batch, unless that would copy an option out to the scores' size."""
     if (
         dims.keys() != {"q", "k", "v"}
@@ -34,9 +46,9 @@ def _mapped(samples: int, arguments: Arguments, dims: vmap.Dims) -> Results:
         or any(arguments[name].dim() != 5 for name in dims)
         or any(_differs_by_batch(name, value) for name, value in arguments.items())
     ):
-        return vmap.by_loop(ATTENTION, samples, arguments, dims)
+        return vmap.by_loop(op, samples, arguments, dims)
     tokens = {name: arguments[name].movedim(dim, 0) for name, dim in dims.items()}
-    results = ATTENTION.dispatch(arguments | {n: t.flatten(0, 1) for n, t in tokens.items()})
+    results = op.dispatch(arguments | {n: t.flatten(0, 1) for n, t in tokens.items()})
     return {name: result.unflatten(0, tokens["q"].shape[:2]) for name, result in results.items()}
 
 
@@ -63,11 +75,12 @@ def _flops(op: Op, of_heads: int, of_values: int, *values: Any, **_: Any) -> int
     return 2 * scores * q.shape[-2] * (of_heads * q.shape[-1] + of_values * v.shape[-1])
 
 
-vmap.register(ATTENTION, _mapped)
 vmap.register(BACKWARD, functools.partial(vmap.by_loop, BACKWARD))
-register_flop_formula(torch.ops.warpmax.attention, get_raw=True)(
-    functools.partial(_flops, ATTENTION, 1, 1)
-)
+for _op in (ATTENTION, AND_MAXIMA):
+    vmap.register(_op, functools.partial(_mapped, _op))
+    register_flop_formula(getattr(torch.ops.warpmax, _op.name), get_raw=True)(
+        functools.partial(_flops, _op, 1, 1)
+    )
 register_flop_formula(torch.ops.warpmax.attention_backward, get_raw=True)(
     functools.partial(_flops, BACKWARD, 3, 2)
 )

@@ -8,8 +8,9 @@ from torch.distributed import ProcessGroup
 
 from .. import _arguments
 from .._arguments import Window
-from .._attention import packing, read_arguments
-from .._ops.attention import ATTENTION
+from .._attention import packing, read_arguments, returned
+from .._ops.attention import ATTENTION, forward
+from .._ops.op import Results
 from .._ops.options import Arguments
 from ._layout import Layout
 from ._op import DISTRIBUTED_ATTENTION
@@ -88,7 +89,8 @@ def attention(
         ragged = packing(q, cu_seqlens, cu_seqlens, longest, longest, seqused, seqused)
     elif max_seqlen is not None or seqused is not None:
         raise ValueError("max_seqlen and seqused describe a packed batch, and need cu_seqlens")
-    return attend(q, k, v, group, layout, exchange, options, ragged, deterministic, return_lse)
+    results = attend(q, k, v, group, layout, exchange, options, ragged, deterministic, return_lse)
+    return returned(results, return_lse)
 
 
 def attend(
@@ -102,7 +104,7 @@ def attend(
     arguments: Arguments,
     deterministic: bool = False,
     return_lse: bool = False,
-) -> Any:
+) -> Results:
     """Adapters may add a `hide` or a `bias` over this rank's queries and all ranks' keys."""
     split = {"layout": layout, "exchange": exchange}
     for name, choice in split.items():
@@ -115,14 +117,12 @@ def attend(
         _check(arguments, layout, group.size())
 
     if group.size() == 1 or k.numel() == 0:
-        results = ATTENTION(arguments)
-    elif "hide" in arguments or "bias" in arguments:
-        results = attend_to_gathered_keys(arguments, group, layout)
-    elif exchange == "all_to_all":
-        results = attend_by_heads(arguments, group, layout)
-    else:
-        results = DISTRIBUTED_ATTENTION.dispatch(arguments | split | {"group": group.group_name})
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+        return forward(arguments)
+    if "hide" in arguments or "bias" in arguments:
+        return attend_to_gathered_keys(arguments, group, layout)
+    if exchange == "all_to_all":
+        return attend_by_heads(arguments, group, layout)
+    return DISTRIBUTED_ATTENTION.dispatch(arguments | split | {"group": group.group_name})
 
 
 def _process_group(group: ProcessGroup | None) -> ProcessGroup:
@@ -141,7 +141,7 @@ def _check(arguments: Arguments, layout: Layout, ranks: int) -> None:
     """Before any transfer, so that no rank is left waiting for another that has raised."""
     q, k = arguments["q"], arguments["k"]
     if not torch.compiler.is_compiling():  # where the ops check their fake inputs
-        ATTENTION.check(arguments | {"hide": None, "bias": None})
+        ATTENTION.check(arguments | {"hide": None, "bias": None, "wants_maxima": None})
     for name in ("hide", "bias"):
         if name in arguments:
             scores = q.shape[0], q.shape[2], q.shape[1], ranks * k.shape[1]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import working_type
+from .._ops.attention import MERGE
 from ._layout import Run
 from ._piece_call import tokens_in
 
@@ -25,15 +26,8 @@ class Merge:
 
     def add(self, queries: Run, out: Tensor, lse: Tensor, residual: Tensor) -> None:
         peak, total = (tokens_in(queries, rows, -1) for rows in (self.peak, self.total))
-        new_peak = torch.maximum(peak, lse)
-        # Finite, so that a row with nothing visible gets weights of 0 and not NaN.
-        base = new_peak.clamp(min=torch.finfo(peak.dtype).min)
-        weights = torch.stack([total * (peak - base).exp(), ((lse - base) + residual).exp()])
-        peak.copy_(new_peak)
-        total.copy_(weights.sum(0))
-        shares = weights / total.clamp(min=torch.finfo(total.dtype).tiny)
-        old, new = shares.to(self.out.dtype).mT[..., None]
-        tokens_in(queries, self.out).mul_(old).addcmul_(out, new)
+        so_far = {"sums": tokens_in(queries, self.out), "peak": peak, "total": total}
+        MERGE(so_far | {"out": out, "lse": lse, "residual": residual})
 
     def lse(self) -> tuple[Tensor, Tensor]:
         return rounded_lse(self.peak, self.total.log(), self.out.dtype)

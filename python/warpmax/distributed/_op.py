@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from .._derivatives import autograd
 from .._derivatives.attention import sum_per_head
 from .._ops import python_op
-from .._ops.attention import ATTENTION, BACKWARD
+from .._ops.attention import ATTENTION, BACKWARD, forward
 from .._ops.op import Op, Results, Signature
 from .._ops.options import Arguments
 from ._exchanges import EXCHANGES
@@ -27,6 +27,7 @@ _SPLIT = dict.fromkeys(("group", "layout", "exchange"), "str")
 
 def _define(
     local: Op,
+    flags: dict[str, str],
     results: list[str],
     run: Callable[[Arguments, Any, Any, str], Results],
     shapes: Callable[[Arguments], Results],
@@ -36,7 +37,9 @@ def _define(
         with torch.no_grad():
             return run(arguments, _resolve_process_group(group), layout, exchange)
 
-    return python_op.define(f"distributed_{local.name}", _SPLIT, local, results, kernel, shapes)
+    return python_op.define(
+        f"distributed_{local.name}", _SPLIT | flags, local, results, kernel, shapes
+    )
 
 
 def _seed_copy(arguments: Arguments) -> Results:
@@ -51,7 +54,7 @@ def _forward(arguments: Arguments, group: Any, layout: Any, exchange: str) -> Re
 
 
 def _forward_shapes(arguments: Arguments) -> Results:
-    found = ATTENTION.dispatch(arguments | {"wants_lse": True})
+    found = forward(arguments | {"wants_lse": True})
     return found | {"lse_residual": torch.empty_like(found["lse"])} | _seed_copy(arguments)
 
 
@@ -96,10 +99,14 @@ class _Gradients(_NoDerivative):
 
 
 DISTRIBUTED_ATTENTION = _define(
-    ATTENTION, ["out", "lse", "lse_residual", "seed"], _forward, _forward_shapes
+    ATTENTION,
+    {"wants_maxima": "bool?"},
+    ["out", "lse", "lse_residual", "seed", "row_maxima"],
+    _forward,
+    _forward_shapes,
 )
 DISTRIBUTED_BACKWARD = _define(
-    BACKWARD, ["grad_q", "grad_k", "grad_v", "sink_rows"], _backward, BACKWARD.dispatch
+    BACKWARD, {}, ["grad_q", "grad_k", "grad_v", "sink_rows"], _backward, BACKWARD.dispatch
 )
 autograd.register(DISTRIBUTED_ATTENTION, _Gradients(("out", "lse")))
 autograd.register(DISTRIBUTED_BACKWARD, _NoDerivative(DISTRIBUTED_BACKWARD.results))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import working_type
-from .._ops.attention import ATTENTION, BACKWARD
+from .._ops.attention import BACKWARD, forward
 from .._ops.op import Results
 from .._ops.options import Arguments
 from ._layout import Chunks, Layout
@@ -49,20 +49,26 @@ class Forward(_Pass):
     def __init__(self, arguments: Arguments, layout: Layout, rank: int, ranks: int) -> None:
         super().__init__(arguments, layout, rank, ranks)
         self._merge = Merge(arguments["q"], arguments["v"])
+        wants_maxima = arguments.get("wants_maxima")
+        self._maxima = torch.full_like(self._merge.peak, -torch.inf) if wants_maxima else None
 
     def visit(self, source: int, k: Tensor, v: Tensor) -> None:
         for piece, arguments in self._calls(source, k, v):
-            found = ATTENTION(arguments | {"wants_lse": True})
+            found = forward(arguments | {"wants_lse": True})
             lse, residual = found["lse"], found["lse_residual"]
             if "seed" in arguments:  # then it is flat, and starts with a copy of the seed
                 residual = residual.narrow(0, _SEED_BYTES // lse.itemsize, lse.numel()).view_as(lse)
-            true_lse = lse.double() + alibi_on_diagonal(self.arguments, piece)
-            self._merge.add(piece.queries, found["out"], true_lse, residual)
+            alibi = alibi_on_diagonal(self.arguments, piece)
+            self._merge.add(piece.queries, found["out"], lse.double() + alibi, residual)
+            if self._maxima is not None:
+                maxima = tokens_in(piece.queries, self._maxima, -1)
+                maxima.copy_(maxima.maximum(found["row_maxima"].double() + alibi))
 
     def results(self) -> Results:
         lse, residual = self._merge.lse()
         out = self._merge.out.to(self.arguments["q"].dtype)
-        return {"out": out, "lse": lse, "lse_residual": residual}
+        maxima = {} if self._maxima is None else {"row_maxima": self._maxima.to(lse.dtype)}
+        return {"out": out, "lse": lse, "lse_residual": residual} | maxima
 
 
 class Backward(_Pass):

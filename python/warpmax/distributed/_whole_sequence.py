@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed import _functional_collectives as collectives
 
 from .._axes import HEADS
-from .._ops.attention import ATTENTION
+from .._ops.attention import forward
 from .._ops.op import Results
 from .._ops.options import LAYOUTS, Arguments
 from .._seeds import seed_of_part
@@ -97,11 +97,12 @@ def attend_by_heads(arguments: Arguments, group: ProcessGroup, layout: Layout) -
             dim = option.dims(tensor.dim())[HEADS]
             local[name] = tensor.unflatten(dim, (ranks, heads // ranks)).select(dim, group.rank())
 
-    found = ATTENTION(arguments | local | _own_seed(arguments, group))
+    found = forward(arguments | local | _own_seed(arguments, group))
     back = None if orders["q"] is None else orders["q"].argsort()
     results = {"out": _trade(_reordered(found["out"], back), group, _TOKENS, _HEADS).contiguous()}
-    if arguments.get("wants_lse"):
-        results["lse"] = _trade(_reordered(found["lse"], back, -1), group, -1, -2).contiguous()
+    for name, flag in (("lse", "wants_lse"), ("row_maxima", "wants_maxima")):
+        if arguments.get(flag):
+            results[name] = _trade(_reordered(found[name], back, -1), group, -1, -2).contiguous()
     return results
 
 
@@ -120,4 +121,4 @@ def attend_to_gathered_keys(arguments: Arguments, group: ProcessGroup, layout: L
         hide = outside(window, positions, torch.arange(ranks * keys.tokens, device=device))
         local["hide"] = arguments["hide"] | hide if "hide" in arguments else hide
     unbounded = {name: value for name, value in arguments.items() if name not in ("left", "right")}
-    return ATTENTION(unbounded | local | _own_seed(arguments, group))
+    return forward(unbounded | local | _own_seed(arguments, group))

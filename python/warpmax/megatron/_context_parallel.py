@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .._ops.op import Results
 from .._ops.options import Arguments
 from ..distributed import _attention
 
@@ -59,11 +60,10 @@ def attend(
     options: Arguments,
     ragged: Arguments,
     deterministic: bool,
-    *,
     group: ProcessGroup,
     config: Any,
     cp_comm_type: str | None,
-) -> Tensor:
+) -> Results:
     layout: Any = getattr(config, "attention_cp_layout", "zigzag")
     exchange = exchange_of(cp_comm_type)
     return _attention.attend(q, k, v, group, layout, exchange, options, ragged, deterministic)

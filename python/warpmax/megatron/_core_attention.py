@@ -9,15 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import _attention
+from .._ops.attention import forward
 from .._ops.options import Arguments
 from . import _context_parallel, _layouts
 from ._masks import is_causal, mask_type_name, split_mask, window_of
-
-_UNSERVED_SETTINGS = {
-    "qk_clip": "it does not report the largest logit",
-    "log_max_attention_logit": "it does not report the largest logit",
-    "fp8_dot_product_attention": "it has no fp8 kernels",
-}
 
 
 class DotProductAttention(torch.nn.Module):
@@ -41,6 +36,8 @@ class DotProductAttention(torch.nn.Module):
     # For modules that were pickled without these.
     cp_group: Any = None
     cp_comm_type: str | None = None
+    # Each head's largest since Megatron's QK-clip, or its log, last took it.
+    current_max_attn_logits: Tensor | None = None
 
     def __init__(
         self,
@@ -60,9 +57,8 @@ class DotProductAttention(torch.nn.Module):
         from megatron.core.transformer.utils import is_layer_window_attention
 
         super().__init__()
-        for name, reason in _UNSERVED_SETTINGS.items():
-            if getattr(config, name, False):
-                raise ValueError(f"config.{name} is on, and warpmax cannot serve it: {reason}")
+        if getattr(config, "fp8_dot_product_attention", False):
+            raise ValueError("config.fp8_dot_product_attention is on; warpmax has no fp8 kernels")
         mask_type_name(attn_mask_type)
 
         self.config = config
@@ -125,22 +121,7 @@ class DotProductAttention(torch.nn.Module):
             "dropout_p": dropout_p,
             "deterministic": bool(self.config.deterministic_mode),
         }
-        attend: _layouts.Attend = _attention.attend
         group = _context_parallel.group_of_call(self.cp_group, packed_seq_params)
-        if getattr(self.config, "batch_invariant_mode", False):
-            if group is not None:
-                raise ValueError(
-                    "config.batch_invariant_mode is on, and warpmax cannot serve it with context "
-                    "parallelism: the order of its sums then depends on the ranks"
-                )
-            attend = _attend_invariantly
-        elif group is not None:
-            attend = functools.partial(
-                _context_parallel.attend,
-                group=group,
-                config=self.config,
-                cp_comm_type=self.cp_comm_type,
-            )
         with self._dropout_generator(query) if dropout_p else contextlib.nullcontext():
             if _is_packed(packed_seq_params):
                 if attention_bias is not None:
@@ -150,14 +131,51 @@ class DotProductAttention(torch.nn.Module):
                 if group is not None and self.attention_type != "self":
                     raise ValueError("packed cross-attention takes no context parallelism")
                 ranks = 1 if group is None else group.size()
+                attend = functools.partial(self._attend, group, query, None)
                 return _layouts.packed(
                     attend, query, key, value, packed_seq_params, ranks, **options
                 )
             padded_queries, hide = split_mask(attention_mask)
+            attend = functools.partial(self._attend, group, query, padded_queries)
             out = _layouts.sequence_first(
                 attend, query, key, value, hide, attention_bias, **options
             )
         return out if padded_queries is None else _layouts.zero_padding(out, padded_queries)
+
+    def _attend(
+        self,
+        group: Any,
+        query: Tensor,
+        padded_queries: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: Arguments,
+        ragged: Arguments,
+        deterministic: bool,
+    ) -> Tensor:
+        """`query` is as Megatron gave it, and `q` in the layout of the call."""
+        config = self.config
+        invariant = bool(getattr(config, "batch_invariant_mode", False))
+        clips = any(getattr(config, name, False) for name in ("qk_clip", "log_max_attention_logit"))
+        call = q, k, v, options, ragged | _attention.flags(invariant, clips), deterministic
+        if group is None:
+            results = forward(_attention.read_arguments(*call, False))
+        elif invariant:
+            raise ValueError(
+                "config.batch_invariant_mode is on, and warpmax cannot serve it with context "
+                "parallelism: the order of its sums then depends on the ranks"
+            )
+        else:
+            results = _context_parallel.attend(*call, group, config, self.cp_comm_type)
+        if clips:
+            rows = results["row_maxima"].reshape(*query.shape[1:-1], len(query))
+            if padded_queries is not None:
+                _layouts.check_padding(padded_queries, query)
+                rows = rows.masked_fill(padded_queries.bool()[:, 0], -torch.inf)
+            largest, so_far = _attention.max_logit(rows), self.current_max_attn_logits
+            self.current_max_attn_logits = largest if so_far is None else largest.maximum(so_far)
+        return results["out"]
 
     def _dropout_generator(self, query: Tensor) -> contextlib.AbstractContextManager[object]:
         """The stock class's choice: the generator that differs between tensor-parallel ranks."""
@@ -185,12 +203,6 @@ class DotProductAttention(torch.nn.Module):
             tp_group=self.tp_group,
             dp_cp_group=utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
         )
-
-
-def _attend_invariantly(
-    q: Tensor, k: Tensor, v: Tensor, options: Arguments, ragged: Arguments, deterministic: bool
-) -> Tensor:
-    return _attention.attend(q, k, v, options, ragged | _attention.invariance(True), deterministic)
 
 
 def _make_sink(config: Any, tp_group: Any) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._arguments import check_optional_tensors, check_tensor, is_dtensor
 from .._attention import packing
 
-# `_attention.attend`, or its like for a sequence that is split among ranks.
+# Takes what `_attention.attend` does, up to `deterministic`.
 Attend = Callable[..., Tensor]
 
 
@@ -65,15 +65,19 @@ def _batch_joins_heads(*tensors: Tensor) -> bool:
     return batch > 0
 
 
-def zero_padding(out: Tensor, padding: Tensor) -> Tensor:
-    """`out` is `[S, B, H * Dv]`, and `padding` is `[B, 1, 1, S]`."""
+def check_padding(padding: Tensor, tokens: Tensor) -> None:
     check_tensor(padding, "attention_mask[0]")
-    shape = [out.shape[1], 1, 1, out.shape[0]]
+    shape = [tokens.shape[1], 1, 1, tokens.shape[0]]
     if list(padding.shape) != shape or padding.dtype not in (torch.bool, torch.uint8):
         raise ValueError(
             f"attention_mask[0] got shape {list(padding.shape)} and {padding.dtype}; "
             f"it takes the queries' padding, {shape} and torch.bool"
         )
+
+
+def zero_padding(out: Tensor, padding: Tensor) -> Tensor:
+    """`out` is `[S, B, H * Dv]`, and `padding` is `[B, 1, 1, S]`."""
+    check_padding(padding, out)
     return out.masked_fill(padding.bool().flatten(1).T.unsqueeze(-1), 0)
 
 

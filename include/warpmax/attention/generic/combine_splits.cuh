@@ -58,7 +58,9 @@ __global__ void __launch_bounds__(kPassValueSize)
   total.sum = static_cast<float>(sum);
   const RowResult<float> result = finish_row(args, row.head, total);
   args.out.row<T>(row)[threadIdx.x] = static_cast<T>(weighted<Sum>(result.factor, value));
-  if (threadIdx.x == 0) result.write_lse(args, row);
+  if (threadIdx.x != 0) return;
+  result.write_lse(args, row);
+  write_maximum(args, row, total);
 }
 
 }  // namespace warpmax::attention

@@ -70,7 +70,7 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   const double unit = args.scales_first || changes_scores(params) ? 1 : params.scale.as<double>();
   args.score_unit = Real(unit);
   args.score_unit_log2 = Real(unit * M_LOG2E);
-  args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));
+  if (!params.row_maxima) args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));
   args.is_masked = params.has_mask();
   args.summary_has_spans = plan.summary.has_spans;
   args.hide_has_vectors = params.hide.has_vector_rows(1);

@@ -66,7 +66,8 @@ struct Params : ScoreParams {
   View lse;  // optional, Acc per row
   // Optional, as `lse`: what rounding took from it. Beside a huge maximum that is the whole sum.
   View lse_residual;
-  View probs;  // optional, with adjacent keys; not for ragged batches
+  View row_maxima;  // optional, as `lse`: the largest visible score, which a sink is not
+  View probs;       // optional, with adjacent keys; not for ragged batches
 
   Packing packed_queries;  // no offsets: dense
   Packing packed_keys;

@@ -28,6 +28,7 @@ WARPMAX_DEVICE RowFactors<Acc> finish_rows(const KernelArgs& args, const Work& w
       return {{inverse_of_sum(upper.sum), inverse_of_sum(lower.sum)}};
     }
   }
+  if (writes) write_maximum(args, work.token(row.index), total);
   const RowResult<Acc> result = finish_row(args, row.index.head, total);
   if (writes) result.write_lse(args, args.tokens_are_a_bound ? row.index : work.token(row.index));
   return {

@@ -27,6 +27,15 @@ struct RowResult {
   }
 };
 
+template <class Acc, class Index>
+WARPMAX_INLINE void write_maximum(const Params& params, RowIndex<Index> row, WeightSum<Acc> keys) {
+  if (!params.row_maxima) return;
+  // A sum that is not positive is 0 or NaN.
+  *params.row_maxima.row<Acc>(row) = keys.sum > 0    ? keys.max
+                                     : keys.sum == 0 ? hidden_score<Acc>()
+                                                     : keys.sum;
+}
+
 template <class Acc>
 WARPMAX_INLINE RowResult<Acc> finish_row(const Params& params, int64_t head, WeightSum<Acc> keys) {
   const WeightSum<Acc> all = params.sink ? keys.with_score(params.sink_of<Acc>(head)) : keys;
