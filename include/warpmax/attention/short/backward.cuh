@@ -138,11 +138,13 @@ __global__ void __launch_bounds__(kThreads, kSize == 32   ? 4
       if (has_keys) tiles.add_dkv(seat, work, dk, dv);
     }
     if (!has_keys) continue;
+    // The seat is found again, or the results' addresses would hold registers through the loops.
+    const Seat again(args);
     const float scales[2] = {args.dkv_scale(true), args.dkv_scale(false)};
-    seat.keys(work, args.grad.k).store<T>(dk[0], {{scales[0], scales[0]}}, args.head_size);
-    seat.keys(work, args.grad.v).store<T>(dv[0], {{scales[1], scales[1]}}, args.value_size);
+    again.keys(work, args.grad.k).store<T>(dk[0], {{scales[0], scales[0]}}, args.head_size);
+    again.keys(work, args.grad.v).store<T>(dv[0], {{scales[1], scales[1]}}, args.value_size);
   }
-  if (has_item && args.run_sequences > 1) tiles.add_dbias(args, seat, work);
+  if (has_item && args.run_sequences > 1) tiles.add_dbias(args, Seat(args), work);
 }
 
 }  // namespace warpmax::attention::short_sequences
