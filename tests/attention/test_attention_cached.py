@@ -132,9 +132,8 @@ def test_a_sequence_that_does_not_fit_gets_nan_and_writes_nothing(device, dtype,
     page_size, spoil = FAULTS[fault]
     sequences = make_sequences(device, dtype, [2, 2, 2], [600, 1300, 5])
     arguments, after = cached_call(sequences, page_size)
-    own = 1 if page_size is None else arguments["page_table"][1].long()
-    for cache, name in zip(after, ("k_cache", "v_cache"), strict=True):
-        cache[own] = arguments[name][own]
+    for page in [1] if page_size is None else arguments["page_table"][1].tolist():
+        after[0][page], after[1][page] = arguments["k_cache"][page], arguments["v_cache"][page]
     spoil(arguments)
     results = by_sequence(sequences, *warpmax.attention_cached(**arguments, return_lse=True))
     assert all(result.isnan().all() for result in results[1])

@@ -131,7 +131,8 @@ for padding in (None, "left"):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     options = {"do_sample": False, "max_new_tokens": 4}
     assert torch.equal(ours.generate(**inputs, **options), eager.generate(**inputs, **options))
-assert generate_batch(ours, use_cuda_graph=device == "cuda") == one_by_one(eager)
+settings = {"use_cuda_graph": device == "cuda", "use_async_batching": False}  # see the manual
+assert generate_batch(ours, **settings) == one_by_one(eager)
 print(sys.modules["flash_attn"].__name__)
 """
 

@@ -1,8 +1,8 @@
 """Lets continuous batching run on warpmax.
 
 transformers has no registry for it, and tells by an implementation's name what it can do. So three
-of its questions get our answers for our name: which implementation to switch to, whether it needs
-masks, and whether it takes block tables. Other models pass through untouched.
+of its questions get our answers for our name: which implementation to switch to, whether it suits
+CUDA graphs, and whether it takes block tables. Other models pass through untouched.
 """
 
 import functools
@@ -20,8 +20,8 @@ from ._paged import is_continuous_batch
 _ALLOCATORS = getattr(initialization, "ATTN_TYPE_TO_ALLOCATOR", None)
 _NAME = "paged|warpmax" if _ALLOCATORS is None else "warpmax"
 _PAGE_MULTIPLE = 16
-# Of the model whose manager is being made. The later questions come with only its config.
-_is_on_gpu = ContextVar("is_on_gpu", default=False)
+# Of the model whose manager is being made, which a later question does not name.
+_is_ours_on_a_gpu = ContextVar("is_ours_on_a_gpu", default=False)
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def install() -> None:
     if _NAME != "warpmax":
         AttentionInterface.register(_NAME, _attend_without_masks)
     _stay_on_warpmax()
-    _need_no_mask()
+    _use_cuda_graphs()
     _take_block_tables()
 
 
@@ -47,9 +47,10 @@ def _stay_on_warpmax() -> None:
 
     @functools.wraps(switch)
     def switched(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-        _is_on_gpu.set(model.device.type == "cuda")
         name = model.config._attn_implementation
-        if name not in ("warpmax", _NAME):
+        is_ours = name in ("warpmax", _NAME)
+        _is_ours_on_a_gpu.set(is_ours and model.device.type == "cuda")
+        if not is_ours:
             switch(manager, model, *arguments, **keywords)
         elif name != _NAME:
             model.set_attn_implementation(_NAME)
@@ -58,17 +59,16 @@ def _stay_on_warpmax() -> None:
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switched
 
 
-def _need_no_mask() -> None:
-    """That answer turns on CUDA graphs wherever there is a GPU, so the model must be on one."""
-    is_flash = initialization.is_flash_attention_requested
+def _use_cuda_graphs() -> None:
+    """Asynchronous batching stays off unless it is asked for. In 5.17 it clears its inputs on one
+    stream and fills them on another, which on a busy GPU gives wrong tokens."""
+    decide = initialization.decide_use_cuda_graphs
 
-    @functools.wraps(is_flash)
-    def is_like_flash(config: Any, **version: Any) -> bool:
-        if config._attn_implementation == _NAME:
-            return _is_on_gpu.get() and not version
-        return is_flash(config, **version)
+    @functools.wraps(decide)
+    def decided(cb_config: Any, is_attn_mask_needed: bool, **keywords: Any) -> None:
+        decide(cb_config, is_attn_mask_needed and not _is_ours_on_a_gpu.get(), **keywords)
 
-    initialization.is_flash_attention_requested = is_like_flash
+    initialization.decide_use_cuda_graphs = decided
 
 
 def _take_block_tables() -> None:
