@@ -8,17 +8,9 @@ import transformers
 
 import warpmax
 from benchmarks import timing
+from benchmarks.configs import QWEN3_0_6B
 from benchmarks.results import Record, argument_parser, save, table
 
-QWEN3_0_6B = {
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
 PROMPT_LENGTHS = range(2048, 8193, 1024)
 NEW_TOKENS = 128
 

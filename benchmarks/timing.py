@@ -5,6 +5,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch._functorch import config as functorch_config
@@ -55,6 +56,18 @@ def wall_seconds_in_turn(works: Sequence[Work], calls: int, rounds: int = 7) -> 
 
 def wall_seconds(work: Work, calls: int, rounds: int = 7) -> float:
     return wall_seconds_in_turn([work], calls, rounds)[0]
+
+
+def off_and_on(
+    work: Work, calls: int, turned_on: Callable[[], AbstractContextManager[object]]
+) -> list[float]:
+    """Medians of wall time. They take turns, after a round to warm up."""
+    rounds = []
+    for _ in range(6):
+        off = round_seconds(work, calls)
+        with turned_on():
+            rounds.append((off, round_seconds(work, calls)))
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def seconds_on(tensor: torch.Tensor) -> Callable[[Work], float]:

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 import warpmax
+from benchmarks.configs import QWEN3_0_6B
 from benchmarks.training.optimizer_steps import adamw_step
 
 IGNORED_LABEL = -100
@@ -92,18 +93,8 @@ def _llama(tiny: bool) -> Task:
 
 
 def _qwen3(tiny: bool) -> Task:
-    config = _config(
-        "qwen3",
-        tiny,
-        hidden_size=1024,
-        intermediate_size=64 if tiny else 3072,
-        num_hidden_layers=28,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        head_dim=8 if tiny else 128,
-        vocab_size=151_936,
-        tie_word_embeddings=True,
-    )
+    sizes = {"intermediate_size": 64, "head_dim": 8} if tiny else {}
+    config = _config("qwen3", tiny, **QWEN3_0_6B | sizes)
     return _next_tokens(config, (2, 32) if tiny else (8, 2048))
 
 

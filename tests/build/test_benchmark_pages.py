@@ -20,6 +20,7 @@ NAMES = [
     "softmax_off_grid",
     "split_sequence_cuda",
     "switch_cuda",
+    "switch_models_cuda",
     "training_cuda",
     *(
         f"{name}_{device}"

@@ -392,6 +392,8 @@ TEST(AttentionPlan, LargeValuesTakeAPassForEachRun) {
   EXPECT_EQ(value_pass(params, 256).value_size, 64);
   EXPECT_EQ(make_plan(params, kHopper).kernel, Kernel::kSm90);
   EXPECT_EQ(make_backward_plan(params, {}, kHopper).kernel, Kernel::kSm80);
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).tile.keys, 32);
+  EXPECT_EQ(make_backward_plan(params, {}, Device{}).tile.keys, 16);
 }
 
 TEST(AttentionPlan, SomeHeadSizesDoNotPayForThePowerOfTwo) {

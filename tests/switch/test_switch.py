@@ -240,7 +240,10 @@ def test_the_cpu_is_left_to_pytorch_bit_for_bit():
     ("shape", "dtype", "reason"),
     [
         ((4, 16, 1024, 64), torch.bfloat16, None),
-        ((4, 16, 1024, 64), torch.float32, "not known to be faster in this type"),
+        ((4, 16, 1024, 64), torch.float32, None),
+        ((4, 16, 1024, 256), torch.float32, "not known to be faster at this shape"),
+        ((4, 16, 1024, 64), torch.float64, "not known to be faster in this type"),
+        ((1, 1, 4096, 512), torch.bfloat16, None),
         ((512, 16, 49, 64), torch.bfloat16, None),
         ((64, 16, 70, 64), torch.bfloat16, "not known to be faster at this shape"),
         ((1, 2, 1024, 64), torch.bfloat16, "too little work to fill the GPU"),

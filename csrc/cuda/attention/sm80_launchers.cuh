@@ -15,8 +15,9 @@ cudaError_t launch_with_traits(const Launch& launch) {
 
 template <class Traits>
 cudaError_t launch_with_traits(const BackwardLaunch& launch) {
-  return launch_kernel(sm80::backward_kernel<Traits>, launch.plan.blocks, mma::kThreads,
-                       sizeof(sm80::BackwardTiles<Traits>), launch.stream, launch.args);
+  using Tiles = sm80::BackwardTiles<Traits>;
+  return launch_kernel(sm80::backward_kernel<Traits>, launch.plan.blocks, Tiles::kThreads,
+                       sizeof(Tiles), launch.stream, launch.args);
 }
 
 }  // namespace warpmax::attention::cuda_backend

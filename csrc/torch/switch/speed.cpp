@@ -11,6 +11,8 @@ namespace warpmax::ops {
 namespace {
 
 // Attention.
+constexpr int64_t kLargestSize = 512;
+constexpr int64_t kLargestFp32Size = 64;
 constexpr int64_t kFewestTokens = 128;  // unless a sequence is short; fewer leave a tile half empty
 // With less of both kinds of work, the host's time decides.
 constexpr int64_t kFewestProducts = int64_t{1} << 32;
@@ -43,10 +45,12 @@ bool suits_a_kernel(const SdpaCall& call) {
   const c10::SymInt size = call.query.sym_size(3);
   const c10::SymInt queries = call.query.sym_size(2);
   const c10::SymInt keys = call.key.sym_size(2);
-  if (!known_at_least(attention::kPassValueSize, size) || !known_equal(size % 8, 0) ||
+  const int64_t largest = call.query.scalar_type() == at::kFloat ? kLargestFp32Size : kLargestSize;
+  if (!known_at_least(largest, size) || !known_equal(size % 8, 0) ||
       !known_equal(size, call.value.sym_size(3)))
     return false;
-  const bool is_short = known_at_least(attention::kShortTokens, queries) &&
+  const bool is_short = call.query.element_size() == 2 &&
+                        known_at_least(attention::kShortTokens, queries) &&
                         known_at_least(attention::kShortTokens, keys) && known_at_least(128, size);
   return is_short ||
          (known_at_least(queries, kFewestTokens) && known_at_least(keys, kFewestTokens));
@@ -56,7 +60,7 @@ bool suits_a_kernel(const SdpaCall& call) {
 
 Verdict by_speed(const SdpaCall& call) {
   if (!call.query.is_cuda()) return Verdict::kDevice;
-  if (call.query.element_size() != 2) return Verdict::kType;
+  if (call.query.scalar_type() == at::kDouble) return Verdict::kType;
   if (!suits_a_kernel(call)) return Verdict::kShape;
   if (hopper_multiprocessors(call.query.device()) == 0) return Verdict::kDevice;
   // Whether a backward pass will follow is not asked, as a checkpointed layer must take the same

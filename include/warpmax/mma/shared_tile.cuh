@@ -57,7 +57,9 @@ class SharedTile {
   }
 
   // The same for a whole tile, of which `rows` exist.
+  template <int kBlockThreads = kThreads>
   WARPMAX_DEVICE void load(const char* source, int64_t stride, int rows, int columns) {
+    constexpr int kAtOnce = kBlockThreads / kRowThreads;
     const uint32_t thread = fresh_thread_index();
     const int first = thread / kRowThreads;
     source += first * stride;
@@ -65,13 +67,13 @@ class SharedTile {
       const uint32_t target = ptx::shared_address(bytes_) + chunk(first, thread % kRowThreads);
       source += thread % kRowThreads * 16;
       WARPMAX_UNROLL
-      for (int row = 0; row < kRows; row += kRowsAtOnce, source += kRowsAtOnce * stride) {
+      for (int row = 0; row < kRows; row += kAtOnce, source += kAtOnce * stride) {
         copy<true>(target + row * kRowBytes, ptx::opaque(source), kColumns);
       }
       return;
     }
     WARPMAX_NO_UNROLL
-    for (int row = first; row < kRows; row += kRowsAtOnce, source += kRowsAtOnce * stride) {
+    for (int row = first; row < kRows; row += kAtOnce, source += kAtOnce * stride) {
       load_row(thread, row, source, row < rows ? columns : 0);
     }
   }

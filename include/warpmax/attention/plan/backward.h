@@ -216,8 +216,19 @@ constexpr void choose_backward_kernel(const Params& params, const Device& device
   }
   plan.variant = choose_variant(params);
   plan.head_shape = shape_for(kBackwardShapes, params.head_size, params.value_size);
-  plan.kernel =
-      kBackwardShapes[plan.head_shape].sm90.rows == 0 ? Kernel::kSm80 : device.half_kernel;
+  plan.kernel = device.half_kernel;
+  if (plan.kernel == Kernel::kSm90 && kBackwardShapes[plan.head_shape].sm90.rows == 0) {
+    // Additions to dQ bound this size, and the next entry's tile halves them.
+    plan.kernel = Kernel::kSm80;
+    ++plan.head_shape;
+  }
+}
+
+constexpr int64_t key_tiles_at_once(const Device& device, const BackwardPlan& plan) {
+  if (plan.kernel == Kernel::kSm90)
+    return larger(device.multiprocessors / blocks_sharing_keys(plan.head_size()), 1);
+  return int64_t{device.multiprocessors} * kResidentWarps /
+         backward_warps(plan.head_size(), plan.tile.keys);
 }
 
 constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Gradients& grad,
@@ -227,12 +238,11 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
   plan_backward_tiles(params, plan, grad.deterministic);
   plan_mask_summary(params, plan);
   const bool persistent = plan.kernel == Kernel::kSm90;
-  const int sharing = persistent ? blocks_sharing_keys(plan.head_size()) : 1;
-  const int64_t at_once = larger<int64_t>(resident_blocks(device, plan) / sharing, 1);
+  const int64_t at_once = key_tiles_at_once(device, plan);
   split_steps(params, at_once, grad.deterministic, plan);
   plan.blocks = plan.key_order.items();
   if (persistent) {
-    plan.blocks = sharing * smaller(plan.blocks, at_once);
+    plan.blocks = blocks_sharing_keys(plan.head_size()) * smaller(plan.blocks, at_once);
     plan.converts_dq_early =
         has_dq_writers(plan.head_size()) && plan.summary.tiles() == 0 && !grad.bias;
   }

@@ -92,13 +92,22 @@ inline constexpr BackwardShape kBackwardShapes[] = {
     {192, 192, {64, 128}, {32, 32}, 2, 2,  8},
     {256, 256, {64, 128}, {32, 32}, 2, 2,  8},
     {512, 512, {       }, {16, 16}, 2, 2,  8},
+    {512, 512, {       }, {32, 32}, 2, 2,  8},  // for Hopper, whose shared memory holds it
 };
 // clang-format on
 inline constexpr int kBackwardShapeCount = std::extent_v<decltype(kBackwardShapes)>;
 
 #define WARPMAX_FOR_EACH_SM90_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
-#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) WARPMAX_FOR_EACH_SM90_BACKWARD_SHAPE(DO) DO(7)
-static_assert(kBackwardShapeCount == 8);
+#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) WARPMAX_FOR_EACH_SM90_BACKWARD_SHAPE(DO) DO(7) DO(8)
+static_assert(kBackwardShapeCount == 9);
+
+// Of the mma.sync kernels, on one multiprocessor.
+inline constexpr int kResidentWarps = 8;
+
+// Of a block of the mma.sync kernel. Four warps have registers for dK and dV of 64 by 128.
+constexpr int backward_warps(int size, int keys) {
+  return size * keys > 64 * 128 ? kResidentWarps : 4;
+}
 
 // The products take so long in fp32 that the general variant serves every call.
 struct Fp32Shape {

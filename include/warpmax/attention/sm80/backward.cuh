@@ -9,8 +9,6 @@
 
 namespace warpmax::attention::sm80 {
 
-using mma::kThreads;
-using mma::kWarps;
 using mma::SharedTile;
 
 template <class Traits>
@@ -22,8 +20,12 @@ struct BackwardTiles {
   using Tokens = SharedTile<T, kTokens, Traits::kHeadSize>;
   using Scores = SharedTile<T, kTokens, kTokens>;
 
-  // The smallest tile has one warp's scores. Each warp then sums a part of their features.
-  static constexpr int kFeatureSharing = kTokens == kWarpRows ? kWarps : 1;
+  static constexpr int kWarps = backward_warps(Traits::kHeadSize, kTokens);
+  static constexpr int kThreads = kWarps * kLanes;
+  // A small tile has too few squares of 16 scores for all warps. Several then share each square,
+  // and sum a part of its features each.
+  static constexpr int kScoreWarps = smaller(kWarps, kTokens / kWarpRows * kTokens / kWarpRows);
+  static constexpr int kFeatureSharing = kWarps / kScoreWarps;
 
   Tokens q;
   Tokens grad_out;
@@ -34,7 +36,7 @@ struct BackwardTiles {
   KeyWork item;
   QueryStep step;
   uint32_t claimed;
-  float handover[kFeatureSharing > 1 ? (kWarps - 1) * 2 * 8 * kLanes : 1];
+  float handover[kFeatureSharing > 1 ? (kWarps - kScoreWarps) * 2 * 8 * kLanes : 1];
 
   // CUDA promises no order in which blocks start. So where they wait for each other, they take
   // their numbers from a counter, and any lower number is with a block that is running.
@@ -49,32 +51,36 @@ struct BackwardTiles {
   WARPMAX_DEVICE void load_keys(const BackwardArgs& args) {
     const RowIndex<int> first = item.work.key_token(item.key);
     const int count = item.work.keys.length - item.key;
-    k.load(args.k.row(first), args.k.strides.along[kQuery], count, args.head_size);
-    v.load(args.v.row(first), args.v.strides.along[kQuery], count, args.value_size);
+    k.template load<kThreads>(args.k.row(first), args.k.strides.along[kQuery], count,
+                              args.head_size);
+    v.template load<kThreads>(args.v.row(first), args.v.strides.along[kQuery], count,
+                              args.value_size);
   }
 
   WARPMAX_DEVICE void load_rows(Tokens& tile, const View& view, int features, QueryPlace at) {
     const int query = at.tile * kTokens;
-    tile.load(view.row(item.work.token({item.work.batch, at.head, query})),
-              view.strides.along[kQuery], item.work.queries.length - query, features);
+    tile.template load<kThreads>(view.row(item.work.token({item.work.batch, at.head, query})),
+                                 view.strides.along[kQuery], item.work.queries.length - query,
+                                 features);
   }
 
-  // Afterwards the first warp has the whole sums. It has read them by the step's next barrier.
+  // Afterwards the first kScoreWarps have the whole sums. They have read them by the step's next
+  // barrier.
   WARPMAX_DEVICE void add_up_features(int warp, Fragment<float, 16>& scores,
                                       Fragment<float, 16>& grads) {
     const auto for_each_sum = [&](int giver, auto visit) {
-      float* first = handover + (giver - 1) * 2 * 8 * kLanes + fresh_lane_index();
+      float* first = handover + (giver - kScoreWarps) * 2 * 8 * kLanes + fresh_lane_index();
       WARPMAX_UNROLL
       for (int e = 0; e < 8; ++e) {
         visit(scores[e], first[e * kLanes]);
         visit(grads[e], first[(8 + e) * kLanes]);
       }
     };
-    if (warp > 0) for_each_sum(warp, [](float own, float& shared) { shared = own; });
+    if (warp >= kScoreWarps) for_each_sum(warp, [](float own, float& shared) { shared = own; });
     ptx::sync_threads();  // they are written
     WARPMAX_UNROLL
-    for (int giver = 1; warp == 0 && giver < kWarps; ++giver)
-      for_each_sum(giver, [](float& own, float shared) { own += shared; });
+    for (int share = 1; warp < kScoreWarps && share < kFeatureSharing; ++share)
+      for_each_sum(share * kScoreWarps + warp, [](float& own, float shared) { own += shared; });
   }
 };
 
@@ -96,7 +102,12 @@ WARPMAX_DEVICE auto for_parts(Make make) {
 }
 
 template <class Traits>
-__global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::kGeneral ? 3 : 2)
+inline constexpr int kResidentBlocks =
+    Traits::kHeadSize <= 64 && !Traits::kGeneral ? 3
+                                                 : kResidentWarps / BackwardTiles<Traits>::kWarps;
+
+template <class Traits>
+__global__ void __launch_bounds__(BackwardTiles<Traits>::kThreads, kResidentBlocks<Traits>)
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   using T = typename Traits::T;
   using Tiles = BackwardTiles<Traits>;
@@ -107,9 +118,9 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   // together.
   constexpr int kParts = kTokens == kWarpRows ? 1 : 2;
   constexpr int kScoreParts = Traits::kGeneral || kTokens < 64 ? 1 : 2;
-  constexpr int kSumSharing = kWarps * kParts * kWarpRows / kTokens;
+  constexpr int kSumSharing = Tiles::kWarps * kParts * kWarpRows / kTokens;
   constexpr int kFeatureSharing = Tiles::kFeatureSharing;
-  constexpr int kScoreSharing = kWarps / kFeatureSharing * kScoreParts * kWarpRows / kTokens;
+  constexpr int kScoreSharing = Tiles::kScoreWarps * kScoreParts * kWarpRows / kTokens;
   constexpr int kOwnKeys = kTokens / kScoreSharing;
   constexpr int kOwnFeatures = Traits::kHeadSize / kFeatureSharing;
   constexpr int kOwnColumns = Traits::kHeadSize / kSumSharing;
@@ -117,7 +128,8 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   constexpr bool kFindsDpFirst = !Traits::kGeneral || kFeatureSharing > 1;
   using Sums = Fragment<float, kOwnColumns>[kParts];
   using Long = LongSums<T, kOwnColumns, kParts, kTokens>;
-  static_assert(sizeof(Tiles) <= 99 * 1024, "consumer GPUs give a block no more");
+  static_assert(sizeof(Tiles) <= 99 * 1024 || Tiles::kWarps == kResidentWarps,
+                "consumer GPUs give a block no more");
   extern __shared__ __align__(128) char memory[];
   Tiles& tiles = *reinterpret_cast<Tiles*>(memory);
 
@@ -131,11 +143,12 @@ __global__ void __launch_bounds__(kThreads, Traits::kHeadSize <= 64 && !Traits::
   ptx::sync_threads();  // they are written
   const KeyWork& item = tiles.item;
   const uint32_t warp = warp_index();
-  const int first_row = warp / kFeatureSharing / kScoreSharing * kScoreParts * kWarpRows;
-  const int own_key = warp % kScoreSharing * kOwnKeys;
+  const uint32_t score_warp = kFeatureSharing > 1 ? warp % Tiles::kScoreWarps : warp;
+  const int first_row = score_warp / kScoreSharing * kScoreParts * kWarpRows;
+  const int own_key = score_warp % kScoreSharing * kOwnKeys;
   const int first_token = warp / kSumSharing * kParts * kWarpRows;
   const int own_column = warp % kSumSharing * kOwnColumns;
-  const int own_feature = warp % kFeatureSharing * kOwnFeatures;
+  const int own_feature = warp / Tiles::kScoreWarps % kFeatureSharing * kOwnFeatures;
 
   QuerySteps<kTokens, kTokens, Traits::kGeneral> queries(args, item);
   const auto load_step = [&] {

@@ -1,6 +1,5 @@
 """Times PyTorch's own calls with the switch forced on and off, on both sides of its speed rules."""
 
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, product
@@ -38,6 +37,22 @@ ATTENTION = [
     (4, 16, 16, 4096, 4096, 32, ""),
     (64, 8, 8, 256, 256, 160, ""),
     (1, 8, 1, 2048, 2048, 128, "causal"),
+    (1, 1, 1, 4096, 4096, 512, ""),
+    (1, 8, 2, 4096, 4096, 512, "causal"),
+    (16, 4, 4, 512, 512, 320, ""),
+]
+FP32_ATTENTION = [
+    (32, 12, 12, 512, 512, 64, "padding"),
+    (192, 12, 12, 128, 128, 64, "causal"),
+    (160, 12, 12, 197, 197, 64, "bias"),
+    (8, 12, 12, 1024, 1024, 64, "dropout"),
+    (1, 8, 8, 4096, 4096, 40, ""),
+    (16, 8, 8, 1024, 1024, 32, ""),
+    (64, 8, 8, 1024, 1024, 8, ""),
+    (4096, 3, 3, 49, 49, 32, "bias"),
+    (2, 16, 16, 2048, 2048, 128, "causal"),
+    (1, 16, 8, 2048, 2048, 128, "causal"),
+    (64, 16, 16, 256, 256, 72, ""),
 ]
 TYPES = (torch.bfloat16, torch.float32)
 # Rows and their length.
@@ -48,24 +63,27 @@ LOSSES = [(2**18 + 2**13, 1000), (5376, 50257), (1344, 50257)]
 Cell = tuple[str, Callable[[], Tensor], list[Tensor]]
 
 
-def _leaf(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def _leaf(*shape: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True)
 
 
-def attention_cells() -> Iterator[Cell]:
-    for batch, heads, key_heads, queries, keys, size, option in ATTENTION:
+def attention_cells(
+    shapes: Sequence[tuple[int, int, int, int, int, int, str]], dtype: torch.dtype
+) -> Iterator[Cell]:
+    for batch, heads, key_heads, queries, keys, size, option in shapes:
         sides = (queries, heads), (keys, key_heads), (keys, key_heads)
-        leaves = [_leaf(batch, *side, size) for side in sides]
+        leaves = [_leaf(batch, *side, size, dtype=dtype) for side in sides]
         q, k, v = (leaf.transpose(1, 2) for leaf in leaves)
         mask = None
         if option == "padding":
             used = torch.linspace(keys // 4, keys, batch, device="cuda")
             mask = torch.arange(keys, device="cuda") < used.view(batch, 1, 1, 1)
         elif option == "bias":
-            leaves.append(mask := _leaf(1, heads, queries, keys))
+            leaves.append(mask := _leaf(1, heads, queries, keys, dtype=dtype))
         rest = mask, 0.1 * (option == "dropout"), option == "causal"
         call = partial(scaled_dot_product_attention, q, k, v, *rest, enable_gqa=heads > key_heads)
         label = f"B {batch}, H {heads}/{key_heads}, S {queries}/{keys}, D {size}"
+        label += ", float32" * (dtype == torch.float32)
         yield f"{option or 'full'}, {label}", call, leaves
 
 
@@ -84,16 +102,6 @@ def softmax_cells() -> Iterator[Cell]:
             yield label, partial(function, x, *targets), [x]
 
 
-def off_and_on(work: timing.Work, calls: int, force: bool) -> list[float]:
-    """Medians of wall time. They take turns, after a round to warm up."""
-    rounds = []
-    for _ in range(6):
-        off = timing.round_seconds(work, calls)
-        with warpmax.enable(force=force):
-            rounds.append((off, timing.round_seconds(work, calls)))
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
-
-
 def measure(label: str, call: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Record:
     want = call().detach()
     with warpmax.enable(force=True):
@@ -103,9 +111,10 @@ def measure(label: str, call: Callable[[], Tensor], leaves: Sequence[Tensor]) ->
     )
     with warpmax.enable() as switch:
         call()
+    forced = partial(warpmax.enable, force=True)
     with torch.no_grad():
-        forward = off_and_on(call, 10, force=True)
-    both = off_and_on(lambda: torch.autograd.grad(call(), leaves, want), 10, force=True)
+        forward = timing.off_and_on(call, 10, forced)
+    both = timing.off_and_on(lambda: torch.autograd.grad(call(), leaves, want), 10, forced)
     return {"cell": label, "taken": bool(switch.served), "forward": forward, "both": both}
 
 
@@ -146,7 +155,8 @@ def main() -> None:
     if arguments.device != "cuda":
         parser.error("this benchmark needs a GPU")
     results: Record = {"machine": timing.machine("cuda"), "left": left_calls()}
-    results["cells"] = [measure(*cell) for cell in chain(attention_cells(), softmax_cells())]
+    attention = map(attention_cells, (ATTENTION, FP32_ATTENTION), TYPES)
+    results["cells"] = [measure(*cell) for cell in chain(*attention, softmax_cells())]
     save(arguments, "switch_cuda", results, report(results))
     print(report(results))
 

@@ -1,0 +1,1 @@
+"""The benchmarks of the switch: single calls, and whole models."""
