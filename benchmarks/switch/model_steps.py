@@ -162,5 +162,7 @@ ROWS = {
     "qwen3-fp32": Row(
         "Qwen3 0.6B in fp32, training, 1x2048", partial(_qwen3, torch.float32, 1), "warpmax"
     ),
-    "bert-fp32": Row("BERT base in fp32, padded to 64x512", partial(_bert, torch.float32), "warpmax"),
+    "bert-fp32": Row(
+        "BERT base in fp32, padded to 64x512", partial(_bert, torch.float32), "warpmax"
+    ),
 }

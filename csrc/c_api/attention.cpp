@@ -117,6 +117,8 @@ void set_pages(attention::Cache& cache, const Given& given) {
 void set_cache(ChunkedParams& params, const Given& given) {
   require(!params.bias && !params.hide && given.probs.data == nullptr,
           "a cache takes no bias, hide or probs");
+  require(given.ranges.data == nullptr && given.hide_blocks.data == nullptr,
+          "a cache takes no ranges or hide_blocks");
   const bool appends = given.new_k.data != nullptr;
   require(appends == (given.new_v.data != nullptr),
           "one of new_k.data and new_v.data is null; appending takes both");

@@ -198,7 +198,7 @@ typedef struct warpmax_attention_params {
   int32_t batch_invariant;
 
   /* With cache_lengths, k and v are a cache, and `keys` is the most slots of a sequence. That takes
-   * no bias, hide or probs, and a ragged batch has no offsets of keys. A sequence that outgrows its
+   * no bias, mask or probs, and a ragged batch has no offsets of keys. A sequence that outgrows its
    * slots, or needs a page out of range, writes nothing and gets NaN results. */
   const void* cache_lengths; /* [batch], the keys already there; of the offsets' type */
   /* Optional, [batch, keys / page_size]. With it, k's and v's batch strides lead from page to page.

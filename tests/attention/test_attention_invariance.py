@@ -144,6 +144,20 @@ def test_ranges_give_the_bits_of_their_matrix(device, dtype):
     assert torch.equal(got, want)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("batch", [1, 300])  # few items split their keys
+def test_hidden_chunks_change_no_bit(device, dtype, batch):
+    q, k, v = make_qkv(device, dtype, batch if device == "cuda" else 1, 70, 5000, 1, 1)
+    ranges = torch.tensor([[3, 9], [2100, 3100]], device=device).expand(1, 1, 70, 2, 2)
+    got = warpmax.attention(q, k, v, ranges=ranges, batch_invariant=True)
+    # Beside a row that sees every key, no chunk is skipped.
+    widened = ranges.clone()
+    widened[0, 0, ::64, 0, 1] = 5000
+    want = warpmax.attention(q, k, v, ranges=widened, batch_invariant=True)
+    assert_attention((got, None, None), q, k, v, ranges=ranges)
+    assert torch.equal(got[:, 1:64], want[:, 1:64])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_gradients_are_those_of_an_ordinary_call(device, dtype):
     tokens = [t.requires_grad_() for t in make_qkv(device, dtype, 2, 150, 1100, 4, 2)]

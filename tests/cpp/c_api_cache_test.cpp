@@ -97,6 +97,8 @@ TEST(CErrors, NameWhatACacheLacks) {
   EXPECT_EQ(forward([](auto& p) { p.pages = -1; }), "pages got -1");
   EXPECT_EQ(forward([](auto& p) { p.new_k = p.q; }), "one of new_k.data and new_v.data is null");
   EXPECT_EQ(forward([](auto& p) { p.probs = p.q; }), "a cache takes no bias, hide or probs");
+  EXPECT_EQ(forward([](auto& p) { p.hide_blocks = p.q; }),
+            "a cache takes no ranges or hide_blocks");
   EXPECT_EQ(forward([](auto& p) { p.cache_lengths = nullptr; }),
             "page_table, new_k and new_v need cache_lengths");
   EXPECT_EQ(forward([](auto& p) {

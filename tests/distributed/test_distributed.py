@@ -117,6 +117,21 @@ def test_attention_by_batch_communicates_nothing(pair, batch):
     pair.run(check_attention_by_batch, batch)
 
 
+def check_max_logit(mesh, batch, dim):
+    torch.manual_seed(0)
+    q = torch.randn(batch, 6, 2, 8)
+    got, want = (
+        warpmax.attention(t, t, t, return_max_logit=True)[1]
+        for t in (distribute_tensor(q, mesh, [Shard(dim)]), q)
+    )
+    assert_close(got.full_tensor(), want)
+
+
+@pytest.mark.parametrize(("batch", "dim"), [(1, 0), (3, 0), (2, 2)])
+def test_the_largest_logit(pair, batch, dim):
+    pair.run(check_max_logit, batch, dim)
+
+
 def check_shared_key_heads(mesh, heads, key_heads):
     placements = {**qkv(Replicate()), "q": Shard(2), "bias": Shard(0), "sink": Shard(0)}
     layout, collectives = compare(mesh, attend, attention_inputs(2, heads, key_heads), placements)

@@ -56,7 +56,7 @@ def test_every_mask_is_checked_and_timed(run):
 
 def test_the_report_does_without_peers(run):
     status, records, text = run(models, "--only", "swin", "Decode, p", "--contenders", "warpmax")
-    assert (status, len(records)) == (0, 3)
+    assert (status, len(records)) == (0, 5)
     assert "| Model | Cell | Pass | warpmax |\n" in text
 
 

@@ -396,6 +396,15 @@ def test_the_largest_logits_leave_out_padding_and_add_up_over_calls(device, sett
     assert_close(module.current_max_attn_logits, scores.amax((1, 2, 3)))
 
 
+def test_a_head_with_only_negative_logits_is_not_clipped(device):
+    module = layer(device, "no_mask")
+    module.config.qk_clip = True
+    q = torch.ones(9, BATCH, 4, 16, device=device)
+    module(q, -q, q, None)
+    factors = (module.config.qk_clip_threshold / module.current_max_attn_logits).clamp(max=1)
+    assert factors.tolist() == [1] * 4
+
+
 def test_qk_clip_brings_a_gpts_logits_to_its_threshold(rank):
     model = build("gpt", rank, qk_clip=True, qk_clip_threshold=1.0, add_bias_linear=False)
     attention, tokens = model.decoder.layers[0].self_attention, some_tokens(rank)

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import atexit
 import pickle
@@ -55,3 +57,35 @@ def test_a_real_flash_attn_is_not_shadowed_and_only_rank_0_reports(tmp_path):
     finished = run(tmp_path, "import flash_attn", RANK="1")
     assert finished.stdout == "the real one\n"
     assert "Ran on" not in finished.stderr
+
+
+ON_DIFFUSERS_FLASH = """
+import sys
+
+import diffusers
+import torch
+from torch.profiler import profile
+
+torch.manual_seed(0)
+torch.set_default_device(sys.argv[1])
+sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
+model = diffusers.FluxTransformer2DModel(joint_attention_dim=8, pooled_projection_dim=8, **sizes)
+inputs = [torch.randn(shape) for shape in [(2, 20, 64), (2, 5, 8), (2, 8), 2, (20, 3), (5, 3)]]
+
+def results():
+    out = model(*inputs).sample
+    return out, *torch.autograd.grad(out.sin().mean(), model.parameters(), materialize_grads=True)
+
+want = results()
+model.set_attention_backend("flash")
+with profile() as profiler:
+    torch.testing.assert_close(results(), want, rtol=1e-4, atol=1e-4)
+names = [event.name for event in profiler.events()]
+print(names.count("warpmax::attention"), names.count("aten::scaled_dot_product_attention"))
+"""
+
+
+def test_diffusers_flash_back_end_gives_its_default_ones_results(device, tmp_path):
+    pytest.importorskip("diffusers")
+    finished = run(tmp_path, ON_DIFFUSERS_FLASH, device)
+    assert finished.stdout == "2 0\n", finished.stderr

@@ -26,12 +26,12 @@ cudaError_t prepare(const ChunkedArgs& args, const ChunkedPlan& plan, cudaStream
 
 template <class T>
 cudaError_t attend(const ChunkedArgs& args, const Plan& plan, cudaStream_t stream) {
+  WARPMAX_TRY(summarise_mask({args, plan, stream}));
   if constexpr (sizeof(T) > 2) {
     const dim3 grid(plan.blocks, ceil_div(args.value_size, kGenericValueColumns));
     return launch_kernel(generic::forward_kernel<T, ChunkedArgs>, grid, generic::kThreads,
                          sizeof(generic::Products<T>), stream, args);
   } else {
-    WARPMAX_TRY(summarise_mask({args, plan, stream}));
     WARPMAX_TRY(launch_chunked<T>(args, plan, stream));
     const int64_t blocks = ceil_div(args.out_rows(), chunked::kFinishWarps);
     return launch_kernel(chunked::finish_kernel<T>, Grid::starting_early(plan, blocks),

@@ -15,6 +15,12 @@ from .._axes import HEADS
 Axes = dict[int, int]
 
 
+def whole_along(tensor: Tensor, dim: int) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    placements = [Replicate() if own.is_shard(dim) else own for own in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
 class Split:
     """Gives each mesh dimension one of `axes`, or none, so that `tensors` move the least."""
 

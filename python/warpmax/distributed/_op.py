@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from .._derivatives import autograd
 from .._derivatives.attention import sum_per_head
 from .._ops import python_op
-from .._ops.attention import ATTENTION, BACKWARD, forward
+from .._ops.attention import AND_MAXIMA, ATTENTION, BACKWARD
 from .._ops.op import Op, Results, Signature
 from .._ops.options import Arguments
 from ._exchanges import EXCHANGES
@@ -54,7 +54,8 @@ def _forward(arguments: Arguments, group: Any, layout: Any, exchange: str) -> Re
 
 
 def _forward_shapes(arguments: Arguments) -> Results:
-    found = forward(arguments | {"wants_lse": True})
+    op = AND_MAXIMA if arguments.get("wants_maxima") else ATTENTION
+    found = op.dispatch(arguments | {"wants_lse": True})
     return found | {"lse_residual": torch.empty_like(found["lse"])} | _seed_copy(arguments)
 
 

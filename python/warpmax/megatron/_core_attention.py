@@ -173,7 +173,9 @@ class DotProductAttention(torch.nn.Module):
             if padded_queries is not None:
                 _layouts.check_padding(padded_queries, query)
                 rows = rows.masked_fill(padded_queries.bool()[:, 0], -torch.inf)
-            largest, so_far = _attention.max_logit(rows), self.current_max_attn_logits
+            # Megatron takes a root of its threshold over this, which has to be positive.
+            largest = _attention.max_logit(rows).clamp(min=torch.finfo(torch.float32).tiny)
+            so_far = self.current_max_attn_logits
             self.current_max_attn_logits = largest if so_far is None else largest.maximum(so_far)
         return results["out"]
 

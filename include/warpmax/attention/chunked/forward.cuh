@@ -60,6 +60,15 @@ WARPMAX_DEVICE KeyRange<int> last_chunk(const ChunkedArgs& args, KeyRange<int> t
   return {larger(tiles.begin, (tiles.end - 1) / kTiles * kTiles), tiles.end};
 }
 
+// So that chunks which the masks hide are not folded.
+WARPMAX_DEVICE KeyRange<int> up_to_last_shown(const ChunkedArgs& args, Work work,
+                                              KeyRange<int> tiles) {
+  work.key_tiles = tiles;
+  KeyTile last;
+  const bool exists = KeyTiles<kChunkedTileKeys, true>(args, work).next(args, work, last);
+  return {tiles.begin, exists ? last.key / kChunkedTileKeys + 1 : tiles.begin};
+}
+
 template <class Traits>
 __global__ void __launch_bounds__(mma::kThreads, 2)
     forward_kernel(const __grid_constant__ ChunkedArgs args) {
@@ -89,10 +98,12 @@ __global__ void __launch_bounds__(mma::kThreads, 2)
                  work.key_tiles.end == item_tiles.end);
     }
 
-    if (work.key_tiles.begin == item_tiles.begin) return;
+    const auto rest = [&] { return KeyRange<int>{item_tiles.begin, work.key_tiles.begin}; };
+    const KeyRange<int> shown = Traits::kGeneral ? up_to_last_shown(args, work, rest()) : rest();
+    if (shown.end == shown.begin) return;
     ptx::sync_threads();  // this chunk's range has been read, and its sums are written
-    if (threadIdx.x == 0)
-      work.key_tiles = last_chunk(args, {item_tiles.begin, work.key_tiles.begin});
+    // The plain kernel has no register to keep `shown` in.
+    if (threadIdx.x == 0) work.key_tiles = last_chunk(args, Traits::kGeneral ? shown : rest());
     ptx::sync_threads();  // the next one's is written
   }
 }

@@ -6,7 +6,7 @@
 
 namespace warpmax::attention {
 
-// It takes no dropout, and a cache takes no hide, bias or probs.
+// It takes no dropout, and a cache takes no mask, bias or probs.
 struct ChunkedParams : Params {
   Cache cache;
   bool batch_invariant = false;
@@ -86,7 +86,7 @@ constexpr ChunkedPlan make_chunked_plan(const ChunkedParams& params, const Devic
   if (params.out_rows() == 0) return plan;
   if (size_of(params.type) > 2) {
     // That kernel never splits keys, and its tiles are always the same.
-    static_cast<Plan&>(plan) = make_generic_plan(params);
+    static_cast<Plan&>(plan) = make_generic_plan(params, true);
     return plan;
   }
   plan.starts_early = device.runs_hopper_code();

@@ -60,8 +60,9 @@ inline constexpr HeadShape kHeadShapes[] = {
 // clang-format on
 inline constexpr int kHeadShapeCount = std::extent_v<decltype(kHeadShapes)>;
 
-#define WARPMAX_FOR_EACH_HEAD_SHAPE(DO) \
-  DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12)
+// Hopper's kernels take longest to compile, so each half of the list has a file of its own.
+#define WARPMAX_FOR_SMALL_HEAD_SHAPES(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
+#define WARPMAX_FOR_LARGE_HEAD_SHAPES(DO) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12)
 static_assert(kHeadShapeCount == 13);
 
 // Registers hold the sums of no more values. A larger value size takes a forward pass for each run
@@ -97,8 +98,9 @@ inline constexpr BackwardShape kBackwardShapes[] = {
 // clang-format on
 inline constexpr int kBackwardShapeCount = std::extent_v<decltype(kBackwardShapes)>;
 
-#define WARPMAX_FOR_EACH_SM90_BACKWARD_SHAPE(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
-#define WARPMAX_FOR_EACH_BACKWARD_SHAPE(DO) WARPMAX_FOR_EACH_SM90_BACKWARD_SHAPE(DO) DO(7) DO(8)
+#define WARPMAX_FOR_SMALL_BACKWARD_SHAPES(DO) DO(0) DO(1) DO(2)
+#define WARPMAX_FOR_LARGE_BACKWARD_SHAPES(DO) DO(3) DO(4) DO(5) DO(6)
+#define WARPMAX_FOR_SM80_ONLY_BACKWARD_SHAPES(DO) DO(7) DO(8)
 static_assert(kBackwardShapeCount == 9);
 
 // Of the mma.sync kernels, on one multiprocessor.
