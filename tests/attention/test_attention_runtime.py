@@ -92,7 +92,7 @@ def test_inference_mode_and_unchanged_inputs(device):
 
 @each_gpu_kernel
 def test_the_switch_picks_the_kernel(backend, request):
-    qkv = make_qkv(backend, torch.float16, 1, 64, 64)
+    qkv = make_qkv(backend, torch.float16, 1, 200, 200)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         warpmax.attention(*qkv)
         torch.cuda.synchronize()
