@@ -259,6 +259,18 @@ def test_the_speed_rules(shape, dtype, reason):
     )
 
 
+@pytest.mark.cuda
+def test_the_speed_rules_know_the_options():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    q, k, v = tokens("cuda", torch.float32, (4, 16, 1024, 64))
+    with warpmax.enable() as switch:
+        sdpa(q, k, v, is_causal=True)
+        sdpa(q, k, v, q.new_zeros(1024, 1024))
+    assert not switch.served
+    assert len(set(reasons(switch))) == 2
+
+
 def test_switches_nest_and_stop_counting():
     x = torch.zeros(3)
     with warpmax.enable(force=True) as outer:

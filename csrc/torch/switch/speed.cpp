@@ -62,12 +62,15 @@ Verdict by_speed(const SdpaCall& call) {
   if (!call.query.is_cuda()) return Verdict::kDevice;
   if (call.query.scalar_type() == at::kDouble) return Verdict::kType;
   if (!suits_a_kernel(call)) return Verdict::kShape;
+  // In fp32, PyTorch finds a bias's gradient sooner.
+  if (call.mask.defined() && call.mask.scalar_type() == at::kFloat) return Verdict::kOptions;
   if (hopper_multiprocessors(call.query.device()) == 0) return Verdict::kDevice;
   // Whether a backward pass will follow is not asked, as a checkpointed layer must take the same
   // route in both of its runs.
   const c10::SymInt numbers = call.query.sym_numel();
+  const int64_t fewest_products = call.is_causal ? 2 * kFewestProducts : kFewestProducts;
   const bool is_large = known_at_least(numbers, kFewestQueryNumbers) ||
-                        known_at_least(numbers * call.key.sym_size(2), kFewestProducts);
+                        known_at_least(numbers * call.key.sym_size(2), fewest_products);
   return is_large ? Verdict::kTaken : Verdict::kTooFewTiles;
 }
 
