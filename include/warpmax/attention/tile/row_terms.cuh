@@ -23,7 +23,9 @@ WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Wo
 
   const Run* out[2] = {args.out.row<Run>(token(0)), args.out.row<Run>(token(1))};
   const Run* grad[2] = {args.grad.out.row<Run>(token(0)), args.grad.out.row<Run>(token(1))};
-  Acc dots[2] = {};
+  // dS subtracts this from a number that may be its equal, so in fp32 its roundings would show.
+  using Sum = std::conditional_t<sizeof(T) == 2, float, double>;
+  Sum dots[2] = {};
   for (int run = lane % 4; run * kAtOnce < args.value_size; run += 4 * kRuns) {
     Run runs[2 * kRuns][2];
     WARPMAX_UNROLL
@@ -37,15 +39,15 @@ WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Wo
       WARPMAX_UNROLL
       for (int f = 0; f < kAtOnce; ++f)
         dots[i % 2] +=
-            static_cast<Acc>(runs[i][0].feature[f]) * static_cast<Acc>(runs[i][1].feature[f]);
+            static_cast<Sum>(runs[i][0].feature[f]) * static_cast<Sum>(runs[i][1].feature[f]);
     }
   }
-  for (Acc& dot : dots) dot = quad_sum(dot);
+  for (Sum& dot : dots) dot = quad_sum(dot);
 
   const int number = first_row + lane_row(lane, lane % 2);
   if (lane % 4 >= 2 || work.first_query + number > work.last_query) return {};
-  const RowTerms<Acc> terms =
-      saved.terms(args, args.grad, token(lane % 2), lane % 2 == 0 ? dots[0] : dots[1]);
+  const RowTerms<Acc> terms = saved.terms(args, args.grad, token(lane % 2),
+                                          static_cast<Acc>(lane % 2 == 0 ? dots[0] : dots[1]));
   args.terms_of<Acc>(args.rows_of(work))[number] = terms;
   return ShortTerms<Acc>::of(terms);
 }
