@@ -384,6 +384,22 @@ TEST(AttentionPlan, Fp32SumsDqInFp64OnlyOverManyKeys) {
   EXPECT_FALSE(make_backward_plan(params, {}, kHopper).has_fp64_dq);
 }
 
+TEST(AttentionPlan, BlocksOfShortItemsShareAMultiprocessor) {
+  Params params = dense(512, 12, 12, 128, 128);
+  params.head_size = params.value_size = 32;
+  EXPECT_EQ(make_plan(params, kHopper).blocks, 2 * 132);
+  EXPECT_EQ(make_plan(params, {Kernel::kSm90, 124, true}).blocks, 124);
+  Params few_items = params;
+  few_items.size[kBatch] = 30;
+  EXPECT_EQ(make_plan(few_items, kHopper).blocks, 132);
+  params.size[kQuery] = params.size[kKey] = 4096;
+  EXPECT_EQ(make_plan(params, kHopper).blocks, 132);
+  params.window = {.left = 64, .right = 64};
+  EXPECT_EQ(make_plan(params, kHopper).blocks, 2 * 132);
+  params.head_size = params.value_size = 128;
+  EXPECT_EQ(make_plan(params, kHopper).blocks, 132);
+}
+
 TEST(AttentionPlan, LargeValuesTakeAPassForEachRun) {
   Params params = dense(1, 8, 2, 1, 9000);
   params.head_size = 512;

@@ -25,7 +25,7 @@ HOPPER_GROUPS = ["crowded", "attention"]
 GROUPS = [*HOPPER_GROUPS, "attention-sm80", "short", "wide", "masks", "cache", "merge", "corrupt"]
 GROUPS += ["softmax-fp16", "softmax-bf16", "softmax-family"]
 SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "short", "wide"))]
-SOAK_GROUPS += [f"attention-{kind}" for kind in ("masks", "cache", "merge")]
+SOAK_GROUPS += [f"attention-{kind}" for kind in ("side-by-side", "masks", "cache", "merge")]
 SOAK_GROUPS += [
     f"softmax-{kind}" for kind in ("bf16", "fp16", "wide", "family-half", "family-wide")
 ]
@@ -96,6 +96,8 @@ def sanitize(tool, group, limit):
     command += ["--show-backtrace", "device"]
     if tool == "memcheck":  # PyTorch probes with calls that fail, and a failure of ours raises
         command += ["--padding", 256, "--report-api-errors", "no"]
+    if tool == "synccheck":  # which fails on any kernel of several clusters of 16 blocks
+        command += ["--kernel-name-exclude", "kns=column_"]
     if tool != "initcheck":  # which has to see what PyTorch's kernels write
         command += ["--kernel-name", "kns=warpmax"]
     elif group in HOPPER_GROUPS:

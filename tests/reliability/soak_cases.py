@@ -149,7 +149,7 @@ def attention_calls(device, dtype, check, all_loops=True):
             _mixed(check, device, dtype, sizes, {"causal": True}, 2 * planes, group=2)
 
     for size in (16, 32, 64) if tuned else []:  # their shorter tile
-        _dense(check, _tokens(device, dtype, planes, 100, 264, 4, 4, (size, size)), {})
+        _dense(check, _tokens(device, dtype, planes, 100, 520, 4, 4, (size, size)), {})
     for queries, size in [(9, 64), *((2, size) for size in DECODE_SIZES)]:  # split keys
         for batch, keys in ((max(planes // 16, 1), 2504), (2 * planes, 300)):
             _dense(check, _tokens(device, dtype, batch, queries, keys, 8, 2, (size, size)), {})
@@ -181,6 +181,18 @@ def short_calls(device, dtype, check):
             _ragged(check, tokens, {"causal": True})
         few_keys = _tokens(device, dtype, batch // 8, 300, 9, 4, 2, (size, size))
         _dense(check, few_keys, {"bias": _randn(4, 300, 9, device=device, dtype=dtype)})
+
+
+def side_by_side_calls(device, dtype, check):
+    """Hopper's forward kernels for few keys, whose blocks share a multiprocessor."""
+    for size in (32, 64):
+        for queries, keys in ((128, 128), (30, 120), (300, 40)):  # the second has one consumer
+            tokens = _tokens(device, dtype, 4 * _blocks(device), queries, keys, 4, 2, (size, size))
+            every = loop_options(device, dtype, queries, keys, 4)
+            for options in every if size == 32 and keys > 64 else every[:3]:
+                _dense(check, tokens, options)
+            if queries == keys:
+                _ragged(check, tokens, {"causal": True})
 
 
 def additive_mask_calls(device, dtype, check):
@@ -244,6 +256,7 @@ GROUPS = {
     "attention-short": [
         (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
     ],
+    "attention-side-by-side": [(side_by_side_calls, dtype) for dtype in HALF_TYPES],
     "attention-masks": [
         (compact_mask_calls, torch.bfloat16),
         (on_sm80(compact_mask_calls), torch.float16),

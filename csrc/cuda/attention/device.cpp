@@ -38,6 +38,7 @@ cudaError_t current_device(Device& device) {
   const bool forced = setting("WARPMAX_ATTENTION_KERNEL") == "sm80";
   device.half_kernel = kHasSm90 && major == 9 && !forced ? Kernel::kSm90 : Kernel::kSm80;
   device.multiprocessors = multiprocessors - free_multiprocessors(multiprocessors);
+  device.leaves_some_free = device.multiprocessors < multiprocessors;
   return cudaSuccess;
 }
 

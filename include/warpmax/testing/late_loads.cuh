@@ -37,7 +37,7 @@ class LateLoads {
 
  private:
   static constexpr uint32_t kEntries = 32;
-  static constexpr uint32_t kMaxBlocks = 256;        // a TMA kernel has one for each multiprocessor
+  static constexpr uint32_t kMaxBlocks = 512;  // a TMA kernel has up to two for a multiprocessor
   static constexpr uint32_t kLongestWait = 1 << 13;  // cycles, or 4 microseconds
   static constexpr uint32_t kFree = 0;
   static constexpr uint32_t kTaken = 1;

@@ -7,6 +7,13 @@
 
 namespace warpmax::attention {
 
+// The most keys that a tile of queries sees.
+constexpr int64_t keys_in_band(const Params& params, int tile_queries) {
+  const int64_t keys = params.size[kKey];
+  const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
+  return smaller(keys, band + tile_queries);
+}
+
 // Taller tiles are faster, but pad short sequences and follow a diagonal or a mask less closely.
 constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant variant) {
   const int first = shape_for(kHeadShapes, params.head_size, params.value_size);
@@ -42,8 +49,7 @@ constexpr int choose_packed_heads(const Params& params, int rows) {
 // Cuts the keys into chunks if a dense call has too few query tiles to fill the GPU.
 constexpr void split_dense_keys(const Params& params, int64_t blocks, Plan& plan) {
   const int64_t keys = params.size[kKey];
-  const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
-  const int64_t tiles = ceil_div(smaller(keys, band + plan.tile_queries()), plan.tile.keys);
+  const int64_t tiles = ceil_div(keys_in_band(params, plan.tile_queries()), plan.tile.keys);
   const int64_t steps = choose_split_steps(
       {plan.order.items(), tiles, static_cast<double>(tiles), blocks}, kForwardSplitCosts,
       kForwardSplitCosts.most_items * blocks / plan.order.items());
@@ -137,19 +143,42 @@ constexpr void plan_decode_tiles(const Params& params, Plan& plan) {
   plan.order = {params.size[kBatch], params.size[kHead] / plan.packed_heads};
 }
 
+constexpr void take_head_shape(const Params& params, int head_shape, Plan& plan) {
+  plan.head_shape = head_shape;
+  plan.tile = tile_shape(plan.kernel, head_shape, plan.variant);
+  plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
+  plan_order(params, plan);
+}
+
 constexpr void plan_tiles(const Params& params, Kernel kernel, Plan& plan) {
   plan.kernel = kernel;
   if (kernel == Kernel::kFp32) {
-    plan.head_shape = shape_for(kFp32Shapes, params.head_size, params.value_size);
-  } else {
-    const HeadShape& sizes =
-        kHeadShapes[shape_for(kHeadShapes, params.head_size, params.value_size)];
-    plan.variant = choose_variant(params, plain_takes_mask(plan.kernel, sizes.value_size));
-    plan.head_shape = choose_head_shape(params, plan.kernel, plan.variant);
+    take_head_shape(params, shape_for(kFp32Shapes, params.head_size, params.value_size), plan);
+    return;
   }
-  plan.tile = tile_shape(plan.kernel, plan.head_shape, plan.variant);
-  plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
-  plan_order(params, plan);
+  const HeadShape& sizes = kHeadShapes[shape_for(kHeadShapes, params.head_size, params.value_size)];
+  plan.variant = choose_variant(params, plain_takes_mask(kernel, sizes.value_size));
+  take_head_shape(params, choose_head_shape(params, kernel, plan.variant), plan);
+}
+
+// Changes to an entry whose blocks run side by side, if the call has many short items. Such blocks
+// would spread over the multiprocessors that are to stay free.
+constexpr bool try_side_by_side(const Params& params, const Device& device, Plan& plan) {
+  constexpr int64_t kMostKeys = 512;
+  constexpr int64_t kFewestItemsForEachBlock = 2;
+  if (plan.kernel != Kernel::kSm90 || device.leaves_some_free) return false;
+  for (int number = plan.head_shape; number < kHeadShapeCount; ++number) {
+    const TileShape tile = tile_shape(plan.kernel, number, plan.variant);
+    if (blocks_side_by_side(kHeadShapes[number].head_size, tile.keys) == 1) continue;
+    Plan changed = plan;
+    take_head_shape(params, number, changed);
+    if (keys_in_band(params, tile.rows) > kMostKeys ||
+        changed.order.items() < kFewestItemsForEachBlock * resident_blocks(device, changed))
+      return false;
+    plan = changed;
+    return true;
+  }
+  return false;
 }
 
 // The part of a call that one launch of a tuned kernel does. All parts follow the first one's plan.
@@ -187,10 +216,11 @@ constexpr Plan make_plan(const Params& params, const Device& device, bool has_wo
     plan_tiles(params, has_keys ? device.half_kernel : Kernel::kSm80, plan);
   }
 
+  const bool has_short_items = try_side_by_side(params, device, plan);
   const int64_t blocks = resident_blocks(device, plan);
   // A mask makes the items uneven, which more of them even out.
   const int64_t wanted = decodes && params.has_mask() ? 4 * blocks : blocks;
-  if (has_workspace && has_keys && !params.tokens_are_a_bound)
+  if (has_workspace && has_keys && !params.tokens_are_a_bound && !has_short_items)
     (params.ragged() ? split_ragged_keys : split_dense_keys)(params, wanted, plan);
   plan.blocks = plan.order.items();
   if (plan.kernel == Kernel::kSm90) plan.blocks = smaller(plan.blocks, blocks);

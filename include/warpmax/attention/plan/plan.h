@@ -16,6 +16,7 @@ inline constexpr int64_t kSectionPlanes = 24;       // more would not even out t
 struct Device {
   Kernel half_kernel = Kernel::kSm80;  // what fp16 and bf16 take
   int multiprocessors = 1;             // those that persistent kernels may fill
+  bool leaves_some_free = false;
 
   // Only then may a kernel start early. Code for an older GPU has no wait for the kernel before.
   constexpr bool runs_hopper_code() const { return half_kernel == Kernel::kSm90; }
@@ -110,10 +111,12 @@ constexpr void plan_order(const Params& params, Plan& plan) {
 
 constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
-// As many as keep the GPU busy.
+// As many as keep the GPU busy in a forward pass.
 constexpr int64_t resident_blocks(const Device& device, const Plan& plan) {
-  return int64_t{device.multiprocessors} *
-         (plan.kernel == Kernel::kSm80 || plan.kernel == Kernel::kFp32 ? 2 : 1);
+  const int64_t count = device.multiprocessors;
+  if (plan.kernel == Kernel::kSm90)
+    return count * blocks_side_by_side(kHeadShapes[plan.head_shape].head_size, plan.tile.keys);
+  return count * (plan.kernel == Kernel::kSm80 || plan.kernel == Kernel::kFp32 ? 2 : 1);
 }
 
 constexpr void plan_mask_summary(const Params& params, Plan& plan) {

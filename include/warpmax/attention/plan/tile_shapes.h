@@ -33,7 +33,7 @@ struct TileShape {
 };
 
 // A call takes the first entry that holds its sizes, or a later one for the same sizes if that
-// computes many fewer scores.
+// computes many fewer scores, or if its items are short.
 struct HeadShape {
   int head_size;
   int value_size;
@@ -47,8 +47,10 @@ inline constexpr HeadShape kHeadShapes[] = {
     { 16,  16, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
     { 32,  32, {{192, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
     { 32,  32, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 32,  32, {{128,  64}, {128,  64}}, {{128, 128}, {64, 64}}},
     { 64,  64, {{192, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
     { 64,  64, {{128, 128}, {128, 128}}, {{128, 128}, {64, 64}}},
+    { 64,  64, {{128,  64}, {128, 128}}, {{128, 128}, {64, 64}}},
     { 80,  80, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
     { 96,  96, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
     {128, 128, {{128, 128}, {128, 128}}, {{128,  64}, {64, 64}}},
@@ -61,9 +63,15 @@ inline constexpr HeadShape kHeadShapes[] = {
 inline constexpr int kHeadShapeCount = std::extent_v<decltype(kHeadShapes)>;
 
 // Hopper's kernels take longest to compile, so each half of the list has a file of its own.
-#define WARPMAX_FOR_SMALL_HEAD_SHAPES(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
-#define WARPMAX_FOR_LARGE_HEAD_SHAPES(DO) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12)
-static_assert(kHeadShapeCount == 13);
+#define WARPMAX_FOR_SMALL_HEAD_SHAPES(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7)
+#define WARPMAX_FOR_LARGE_HEAD_SHAPES(DO) DO(8) DO(9) DO(10) DO(11) DO(12) DO(13) DO(14)
+static_assert(kHeadShapeCount == 15);
+
+// How many of Hopper's forward blocks fit a multiprocessor. Two hide each other's latencies, which
+// bound items of few steps.
+constexpr int blocks_side_by_side(int size, int tile_keys) {
+  return size <= 64 && tile_keys == 64 ? 2 : 1;
+}
 
 // Registers hold the sums of no more values. A larger value size takes a forward pass for each run
 // of these.

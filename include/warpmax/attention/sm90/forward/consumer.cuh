@@ -18,9 +18,13 @@ class Consumer {
                                       : Shared::kTakesMask ? kMask
                                                            : kNoOptions;
   static constexpr bool kHasSpareRegisters = Traits::kHeadSize <= 128;
+  // Beside a second block, registers do not hold P and the next S at once.
+  static constexpr bool kOverlapsProducts =
+      Shared::kResidentBlocks == 1 || (Traits::kValueSize <= 32 && !Traits::kGeneral);
 
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
+    if (Shared::kResidentBlocks > 1 && options == kAnyOptions) return 16;
     return smaller(options != kAnyOptions || kHasSpareRegisters ? 64 : 32, +Traits::kKeys);
   }
 
@@ -88,8 +92,12 @@ class Consumer {
     // S = Q·Kᵀ, and O += P·V with the last step's P.
     await_ping_pong();
     Fragment<float, Traits::kKeys> scores;
+    if constexpr (!kOverlapsProducts) {
+      multiply_values();
+      await_product<0>(out_);
+    }
     multiply_keys(scores);
-    multiply_values();
+    if constexpr (kOverlapsProducts) multiply_values();
     pass_ping_pong();
 
     // Meanwhile, all that needs neither product.
@@ -103,7 +111,7 @@ class Consumer {
                           .template prepare<kStepOptions, bias_keys(kStepOptions)>();
 
     // S = options(S)
-    await_product<1>(scores);
+    await_product<kOverlapsProducts>(scores);
     rules.apply(scores, bias);
     release(shared_.keys_free);
     // Waiting for the values before the exponentials lets the weights be packed between them.

@@ -8,11 +8,11 @@
 namespace warpmax::attention::sm90 {
 
 template <class Traits>
-__global__ void __launch_bounds__(Pipeline<Traits>::kThreads, 1)
+__global__ void __launch_bounds__(Pipeline<Traits>::kThreads, Pipeline<Traits>::kResidentBlocks)
     forward_kernel(const __grid_constant__ TensorMaps maps,
                    const __grid_constant__ KernelArgs args) {
   using Shared = Pipeline<Traits>;
-  static_assert(sizeof(Shared) <= 227 * 1024);
+  static_assert(Shared::kResidentBlocks * (sizeof(Shared) + 1024) <= 228 * 1024);
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {

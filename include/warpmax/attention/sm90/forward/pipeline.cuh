@@ -19,13 +19,18 @@ template <class Traits>
 struct Pipeline {
   static constexpr int kConsumers = Traits::kRows / ptx::kWarpgroupRows;  // warpgroups
   static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr int kResidentBlocks = blocks_side_by_side(Traits::kHeadSize, Traits::kKeys);
+  static constexpr int kResidentConsumers = kResidentBlocks * kConsumers;
+  static constexpr int kProducerRegisters = kResidentConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kResidentConsumers == 2   ? 232
+                                            : kResidentConsumers == 3 ? 160
+                                                                      : 104;
   static_assert(kConsumers == 2 || kConsumers == 3);
 
-  // The kernel that does not gets short or masked sequences, whose uneven steps would wait for each
+  // The kernels that do not get short or masked sequences, whose uneven steps would wait for each
   // other.
-  static constexpr bool kPingPongs = Traits::kGeneral || Traits::kHeadSize > 64 || kConsumers > 2;
+  static constexpr bool kPingPongs =
+      kResidentBlocks == 1 && (Traits::kGeneral || Traits::kHeadSize > 64 || kConsumers > 2);
 
   static constexpr bool kTakesMask =
       Traits::kGeneral || plain_takes_mask(Kernel::kSm90, Traits::kValueSize);
