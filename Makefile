@@ -62,11 +62,15 @@ benchmark: build needs-benchmark
 	$(python) -m benchmarks.attention.models $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention.random_shapes $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention.masks $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.attention.split_sequence $(BENCHMARK_ARGS)
 	$(call step,Benchmarking caches and generation)
 	$(python) -m benchmarks.attention.cache $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.generation $(BENCHMARK_ARGS)
 	$(call step,Benchmarking training steps)
 	$(python) -m benchmarks.training $(BENCHMARK_ARGS)
+	$(call step,Benchmarking the switch)
+	$(python) -m benchmarks.switch $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.switch.models $(BENCHMARK_ARGS)
 
 sanitize: cpp-tests
 	$(sanitizer) --tool memcheck $(cmake_dir)/tests/cpp/warpmax_tests --gtest_brief=1

@@ -124,7 +124,8 @@ def main() -> None:
     parser = argument_parser(__doc__)
     arguments = parser.parse_args()
     if arguments.device != "cuda":
-        parser.error("this benchmark needs a GPU")
+        print("This benchmark needs a GPU.")
+        return
     cells = [Cell("causal", 1, 2**17, 2**17, 16, key_heads, 128) for key_heads in (16, 2)]
     results = {
         "machine": timing.machine("cuda"),

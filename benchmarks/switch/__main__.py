@@ -153,7 +153,8 @@ def main() -> None:
     parser = argument_parser(__doc__)
     arguments = parser.parse_args()
     if arguments.device != "cuda":
-        parser.error("this benchmark needs a GPU")
+        print("This benchmark needs a GPU.")
+        return
     results: Record = {"machine": timing.machine("cuda"), "left": left_calls()}
     attention = map(attention_cells, (ATTENTION, FP32_ATTENTION), TYPES)
     results["cells"] = [measure(*cell) for cell in chain(*attention, softmax_cells())]

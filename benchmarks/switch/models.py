@@ -62,7 +62,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=list(ROWS), default=list(ROWS))
     arguments = parser.parse_args()
     if arguments.device != "cuda":
-        parser.error("this benchmark needs a GPU")
+        print("This benchmark needs a GPU.")
+        return
     arguments.no_docs |= arguments.models != list(ROWS)  # the manual shows whole runs
     warpmax.enable(flash_attn=True).disable()  # the libraries look for it when they are imported
     warpmax.transformers.register()
