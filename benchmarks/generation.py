@@ -9,7 +9,7 @@ import transformers
 import warpmax
 from benchmarks import timing
 from benchmarks.configs import QWEN3_0_6B
-from benchmarks.results import Record, argument_parser, save, table
+from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 
 PROMPT_LENGTHS = range(2048, 8193, 1024)
 NEW_TOKENS = 128
@@ -30,10 +30,7 @@ def tokens_per_second(model: Any, prompts: list[list[int]]) -> float:
 
 
 def main() -> None:
-    arguments = argument_parser(__doc__).parse_args()
-    if arguments.device != "cuda":
-        print("This benchmark needs a GPU.")
-        return
+    arguments = parse_for_gpu(argument_parser(__doc__))
     warpmax.transformers.register()
     torch.manual_seed(0)
     config = transformers.Qwen3Config(**QWEN3_0_6B)

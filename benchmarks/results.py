@@ -27,6 +27,14 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def parse_for_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Without a GPU it exits, and with no error, so that `make benchmark` goes on."""
+    arguments = parser.parse_args()
+    if arguments.device != "cuda":
+        parser.exit(message="This benchmark needs a GPU.\n")
+    return arguments
+
+
 def save(
     arguments: argparse.Namespace,
     name: str,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import warpmax
 from benchmarks import timing
-from benchmarks.results import Record, argument_parser, save, table
+from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 
 HEADS, KEY_HEADS, SIZE = 32, 8, 128
 PAGE_SIZES = (16, 256)
@@ -98,10 +98,7 @@ def report(results: Record) -> str:
 
 
 def main() -> None:
-    arguments = argument_parser(__doc__).parse_args()
-    if arguments.device != "cuda":
-        print("This benchmark needs a GPU.")
-        return
+    arguments = parse_for_gpu(argument_parser(__doc__))
     torch.manual_seed(0)
     rate = timing.copy_rate()
     results: Record = {

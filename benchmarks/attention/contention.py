@@ -11,7 +11,7 @@ from benchmarks.attention import comparison, measuring
 from benchmarks.attention.cells import Cell
 from benchmarks.attention.contenders import MODEL_CONTENDERS
 from benchmarks.attention.model_rows import ROWS
-from benchmarks.results import Record, argument_parser, save
+from benchmarks.results import Record, argument_parser, parse_for_gpu, save
 
 CELLS = {
     "Dense": Cell("full", 16, 2048, 2048, 16, 16, 128),
@@ -69,9 +69,7 @@ def main() -> int:
     parser = argument_parser(__doc__)
     default = ["warpmax", "cuDNN"]
     parser.add_argument("--contenders", nargs="+", choices=list(MODEL_CONTENDERS), default=default)
-    arguments = parser.parse_args()
-    if arguments.device != "cuda":
-        parser.error("this benchmark needs a GPU")
+    arguments = parse_for_gpu(parser)
 
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
     records: list[Record] = []

@@ -12,7 +12,7 @@ from benchmarks import timing
 from benchmarks.attention.cells import Cell
 from benchmarks.attention.checks import check_output
 from benchmarks.attention.ranks_in_turn import RanksInTurn
-from benchmarks.results import Record, argument_parser, save, table
+from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 
 RANKS = 8
 REST_SECONDS = 0.1
@@ -121,11 +121,7 @@ def report(results: Record) -> str:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
-    arguments = parser.parse_args()
-    if arguments.device != "cuda":
-        print("This benchmark needs a GPU.")
-        return
+    arguments = parse_for_gpu(argument_parser(__doc__))
     cells = [Cell("causal", 1, 2**17, 2**17, 16, key_heads, 128) for key_heads in (16, 2)]
     results = {
         "machine": timing.machine("cuda"),

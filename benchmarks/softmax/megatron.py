@@ -13,7 +13,7 @@ from megatron.core.transformer.utils import attention_mask_func
 
 import warpmax
 from benchmarks import timing
-from benchmarks.results import argument_parser, save, table
+from benchmarks.results import argument_parser, parse_for_gpu, save, table
 from benchmarks.softmax.contenders import apex_module
 from benchmarks.training import megatron_models
 from benchmarks.training.optimizer_steps import adamw_step
@@ -69,10 +69,7 @@ def use_our_apex_modules() -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
-    arguments = parser.parse_args()
-    if arguments.device != "cuda":
-        parser.error("this benchmark needs a GPU")
+    arguments = parse_for_gpu(argument_parser(__doc__))
 
     steps: list[tuple[str, bool, Callable[[], object]]] = [("unfused", False, lambda: None)]
     if apex_module("scaled_masked_softmax_cuda"):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import warpmax
 from benchmarks import timing
-from benchmarks.results import Record, argument_parser, save, table
+from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 
 SOFTCAP = 30.0
 PEERS = ("eager", "torch.compile")
@@ -128,10 +128,7 @@ def report(results: Record) -> str:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    arguments = parser.parse_args()
-    if arguments.device != "cuda":
-        print("This benchmark needs a GPU.")
-        return
+    arguments = parse_for_gpu(parser)
     rate = timing.copy_rate()
     results: Record = {"machine": timing.machine("cuda"), "copy rate": rate}
     results["cells"] = [measure(cell, ["warpmax", *arguments.peers], rate) for cell in CELLS]

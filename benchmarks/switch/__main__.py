@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import warpmax
 from benchmarks import timing
-from benchmarks.results import Record, argument_parser, save, table
+from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 
 # Batch, heads, key heads, queries, keys, head size, and an option.
 ATTENTION = [
@@ -150,11 +150,7 @@ def report(results: Record) -> str:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
-    arguments = parser.parse_args()
-    if arguments.device != "cuda":
-        print("This benchmark needs a GPU.")
-        return
+    arguments = parse_for_gpu(argument_parser(__doc__))
     results: Record = {"machine": timing.machine("cuda"), "left": left_calls()}
     attention = map(attention_cells, (ATTENTION, FP32_ATTENTION), TYPES)
     results["cells"] = [measure(*cell) for cell in chain(*attention, softmax_cells())]

@@ -10,7 +10,7 @@ import torch
 
 import warpmax
 from benchmarks import timing
-from benchmarks.results import Record, argument_parser, save, table
+from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 from benchmarks.switch.model_steps import ROWS, Row
 
 LIBRARIES = ["timm", "diffusers", "transformers", "sentence_transformers"]
@@ -60,10 +60,7 @@ def report(results: Record) -> str:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=list(ROWS), default=list(ROWS))
-    arguments = parser.parse_args()
-    if arguments.device != "cuda":
-        print("This benchmark needs a GPU.")
-        return
+    arguments = parse_for_gpu(parser)
     arguments.no_docs |= arguments.models != list(ROWS)  # the manual shows whole runs
     warpmax.enable(flash_attn=True).disable()  # the libraries look for it when they are imported
     warpmax.transformers.register()
