@@ -29,11 +29,12 @@ sys.exit(3)
 """
 
 
-def run(folder, script, *arguments, **environment):
+def run(folder, script, *arguments, flags=(), **environment):
     (folder / "train.py").write_text(script)
     (folder / "neighbour.py").touch()
+    command = [sys.executable, "-m", "warpmax.run", "--flash-attn", *flags]
     return subprocess.run(
-        [sys.executable, "-m", "warpmax.run", "--flash-attn", folder / "train.py", *arguments],
+        [*command, folder / "train.py", *arguments],
         env=os.environ | environment,
         capture_output=True,
         text=True,
@@ -42,10 +43,10 @@ def run(folder, script, *arguments, **environment):
 
 
 def test_a_script_runs_as_it_would_alone_and_is_reported_on(tmp_path):
-    finished = run(tmp_path, SCRIPT, "--force", "-h")
+    finished = run(tmp_path, SCRIPT, "--force", "-h", "--f=3")
     assert finished.returncode == 3, finished.stderr
     assert finished.stdout.splitlines() == [
-        "__main__ ['--force', '-h'] warpmax.flash_attn.bert_padding 2.8.3",
+        "__main__ ['--force', '-h', '--f=3'] warpmax.flash_attn.bert_padding 2.8.3",
         "['flash_attn'] 2.8.3",
         "<class '__main__.Checkpoint'>",
     ]
@@ -57,6 +58,30 @@ def test_a_real_flash_attn_is_not_shadowed_and_only_rank_0_reports(tmp_path):
     finished = run(tmp_path, "import flash_attn", RANK="1")
     assert finished.stdout == "the real one\n"
     assert "Ran on" not in finished.stderr
+
+
+SPAWNS = """
+import multiprocessing
+import sys
+
+import flash_attn
+import torch
+
+def work():
+    with torch.profiler.profile() as profiler:
+        torch.zeros(3).softmax(0)
+    return flash_attn.__name__, "warpmax::softmax" in {event.name for event in profiler.events()}
+
+if __name__ == "__main__":
+    with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+        print(*pool.apply_async(work).get(timeout=300))
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_spawned_process_has_the_switch_and_the_stand_in(tmp_path, method):
+    finished = run(tmp_path, SPAWNS, method, flags=["--force", "--"])
+    assert finished.stdout == "warpmax.flash_attn True\n", finished.stderr
 
 
 ON_DIFFUSERS_FLASH = """

@@ -1,6 +1,8 @@
 """`warpmax.enable()`: what it takes, what it leaves, and that a call keeps PyTorch's meaning."""
 
 import itertools
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -191,19 +193,62 @@ def test_compiled_attention_is_taken_and_softmax_is_left(device, dynamic):
     assert "warpmax" not in torch.compiler.config.cache_key_tag
 
 
+TRACES = """
+import torch
+import warpmax
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+
+class Layer(torch.nn.Module):
+    def forward(self, q, x, target):
+        out = scaled_dot_product_attention(q, q, q)
+        return out, x.softmax(-1), x.log_softmax(-1), cross_entropy(x, target)
+
+def graphs():
+    inputs = torch.randn(2, 3, 20, 8), torch.randn(4, 6), torch.arange(4)
+    program = torch.export.export(Layer(), inputs)
+    forms = [program, program.run_decompositions({}), program.run_decompositions()]
+    with torch.inference_mode():
+        forms.append(make_fx(Layer(), tracing_mode="symbolic")(*inputs))
+    return [[node.target for node in form.graph.nodes] for form in forms]
+
+want = graphs()
+with warpmax.enable(force=True):
+    assert graphs() == want
+assert graphs() == want
+"""
+
+
 def test_an_exported_program_is_pytorchs_own():
-    class Layer(torch.nn.Module):
-        def forward(self, x):
-            return sdpa(x, x, x).softmax(-1)
+    """In a process of its own, as the switch's kernels stay once they are installed."""
+    subprocess.run([sys.executable, "-c", TRACES], check=True)
 
-    def graphs():
-        program = torch.export.export(Layer(), (torch.randn(2, 3, 20, 8),))
-        forms = program, program.run_decompositions({}), program.run_decompositions()
-        return [[node.target for node in form.graph.nodes] for form in forms]
 
-    want = graphs()
+@pytest.mark.parametrize("with_mode", ["forward", "backward"])
+def test_a_checkpointed_loss_keeps_its_route(device, with_mode):
+    x, target = torch.randn(4, 6, device=device, requires_grad=True), torch.arange(4, device=device)
+    loss = torch.nn.functional.cross_entropy
+    want = torch.autograd.grad(loss(x, target), x)
     with warpmax.enable(force=True):
-        assert graphs() == want
+        with FlopCounterMode(display=False) if with_mode == "forward" else nullcontext():
+            out = checkpoint(loss, x, target, use_reentrant=False)
+        with FlopCounterMode(display=False) if with_mode == "backward" else nullcontext():
+            assert_close(torch.autograd.grad(out, x), want)
+
+
+def test_other_back_ends_keep_their_kernels_in_inference_mode():
+    rows = [torch.randn(2, 3), torch.randn(1, 3)]
+    with warpmax.enable(force=True) as switch, torch.inference_mode():
+        assert torch.empty(2, 3, device="meta").softmax(-1).is_meta
+        got = torch.nested.nested_tensor(rows).softmax(-1).unbind()
+    assert not switch.served
+    assert_close(got, [row.softmax(-1) for row in rows])
+
+
+def test_the_programs_own_cache_tag_is_kept():
+    with torch.compiler.config.patch(cache_key_tag="my warpmax run"):
+        warpmax.enable().disable()
+        assert torch.compiler.config.cache_key_tag == "my warpmax run"
 
 
 def test_what_is_left_even_when_forced():

@@ -4,9 +4,13 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/cross_entropy_loss_ops.h>
 #include <ATen/ops/log_softmax_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/log_softmax_ops.h>
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/scaled_dot_product_attention_ops.h>
 #include <ATen/ops/softmax_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/softmax_ops.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
@@ -102,11 +106,13 @@ Verdict verdict_on(const SoftmaxAlong& call) {
 
 // Speed comes first, because the other rule reads the targets.
 Verdict verdict_on(const CrossEntropyCall& call) {
-  if (c10::impl::dispatch_mode_enabled()) return Verdict::kTraced;
+  const bool has_mode = c10::impl::dispatch_mode_enabled();
   if (!is_plain(call.logits) || !is_plain(call.target) || !is_plain(call.weight))
-    return Verdict::kSubclass;
-  if (const Verdict verdict = unless_slower(call); verdict != Verdict::kTaken) return verdict;
-  return is_served(call) ? Verdict::kTaken : Verdict::kNotServed;
+    return has_mode ? Verdict::kTraced : Verdict::kSubclass;
+  Verdict verdict = unless_slower(call);
+  if (verdict == Verdict::kTaken)
+    verdict = precedents.follow(call, has_mode ? Verdict::kTraced : Verdict::kTaken);
+  return verdict != Verdict::kTaken || is_served(call) ? verdict : Verdict::kNotServed;
 }
 
 // These ops have no derivative of their own, so a kernel above autograd builds the graph. Inference
@@ -156,28 +162,51 @@ Tensor cross_entropy_override(const Tensor& logits, const Tensor& target,
       logits, target, weight, reduction, std::move(ignore_index), label_smoothing);
 }
 
+#ifdef WARPMAX_WITH_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+// The kernel below autograd, for every back end. Were there one for the CPU or CUDA itself, export
+// and the compiler would stop decomposing the op.
+template <class Op, auto kOverride, class Schema = typename Op::schema>
+struct BeforeBackEnd;
+
+template <class Op, auto kOverride, class... Arguments>
+struct BeforeBackEnd<Op, kOverride, Tensor(Arguments...)> {
+  static Tensor call(c10::DispatchKeySet keys, Arguments... arguments) {
+    keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+    const DispatchKey next = keys.highestPriorityTypeId();
+    return next == DispatchKey::CPU || (kHasCuda && next == DispatchKey::CUDA)
+               ? kOverride(std::forward<Arguments>(arguments)...)
+               : Op::redispatch(keys, std::forward<Arguments>(arguments)...);
+  }
+};
+
+template <class Op, auto kAboveAutograd, auto kBelowAutograd>
+void take_over(torch::Library& library, const char* name) {
+  library.impl(name, torch::dispatch(DispatchKey::AutogradCPU, TORCH_FN(kAboveAutograd)));
+  if (kHasCuda)
+    library.impl(name, torch::dispatch(DispatchKey::AutogradCUDA, TORCH_FN(kAboveAutograd)));
+  library.impl(name, torch::dispatch(DispatchKey::BackendSelect,
+                                     TORCH_FN((BeforeBackEnd<Op, kBelowAutograd>::call))));
+}
+
 // For good: another thread may be inside a kernel at any time, so none can be removed.
 void install(const py::function& compiled, const py::function& cross_entropy) {
   are_compiled = compiled.inc_ref();
   fused_cross_entropy = cross_entropy.inc_ref();
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  const auto add = [&]<bool kAboveAutograd>(DispatchKey key) {
-    library->impl("scaled_dot_product_attention",
-                  torch::dispatch(key, TORCH_FN(sdpa_override<kAboveAutograd>)));
-    library->impl("softmax.int",
-                  torch::dispatch(key, TORCH_FN((softmax_override<kAboveAutograd, false>))));
-    library->impl("log_softmax.int",
-                  torch::dispatch(key, TORCH_FN((softmax_override<kAboveAutograd, true>))));
-    library->impl("cross_entropy_loss",
-                  torch::dispatch(key, TORCH_FN(cross_entropy_override<kAboveAutograd>)));
-  };
-  add.operator()<true>(DispatchKey::AutogradCPU);
-  add.operator()<false>(DispatchKey::CPU);
-#ifdef WARPMAX_WITH_CUDA
-  add.operator()<true>(DispatchKey::AutogradCUDA);
-  add.operator()<false>(DispatchKey::CUDA);
-#endif
+  take_over<at::_ops::scaled_dot_product_attention, sdpa_override<true>, sdpa_override<false>>(
+      *library, "scaled_dot_product_attention");
+  take_over<at::_ops::softmax_int, softmax_override<true, false>, softmax_override<false, false>>(
+      *library, "softmax.int");
+  take_over<at::_ops::log_softmax_int, softmax_override<true, true>, softmax_override<false, true>>(
+      *library, "log_softmax.int");
+  take_over<at::_ops::cross_entropy_loss, cross_entropy_override<true>,
+            cross_entropy_override<false>>(*library, "cross_entropy_loss");
 }
 
 void set_switch(bool attention, bool softmax, bool cross_entropy, bool force) {

@@ -1,6 +1,7 @@
 """One switch that sends a program's own calls of PyTorch to warpmax."""
 
 import functools
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .._loss import cross_entropy
 from .._ops.extension import native
 from .flash_attn import stand_in_for_flash_attn
 
-_CACHE_TAG = " warpmax"
+_CACHE_TAG = " warpmax force="
 
 
 class _Settings(NamedTuple):
@@ -101,8 +102,8 @@ def _follow_the_newest() -> None:
     settings = _switches[-1]._settings if _switches else _Settings()
     native.set_switch(*settings)
     # Or the compiler's cache on disk would give our graphs to programs that have no switch.
-    tag = torch.compiler.config.cache_key_tag.partition(_CACHE_TAG)[0]
-    ours = f"{_CACHE_TAG} force={settings.force}" if settings.attention else ""
+    tag = re.sub(f"{_CACHE_TAG}(True|False)", "", torch.compiler.config.cache_key_tag)
+    ours = f"{_CACHE_TAG}{settings.force}" if settings.attention else ""
     torch.compiler.config.cache_key_tag = tag + ours
 
 
