@@ -32,13 +32,13 @@ test: cpp-tests c-example needs-test
 
 test-transformers: build needs-test newest-transformers
 	$(call step,pytest on the newest transformers)
-	PYTHONPATH=$(newest) $(python) -m pytest tests/integrations/test_transformers*.py $(PYTEST_ARGS)
+	PYTHONPATH=$(newest) $(python) -m pytest tests/huggingface/test_transformers*.py $(PYTEST_ARGS)
 
 sweep: build needs-test newest-transformers
 	$(call step,Every model type of the oldest transformers)
-	$(python) tests/integrations/sweep_transformers.py
+	$(python) tests/huggingface/sweep_transformers.py
 	$(call step,Every model type of the newest transformers)
-	PYTHONPATH=$(newest) $(python) tests/integrations/sweep_transformers.py
+	PYTHONPATH=$(newest) $(python) tests/huggingface/sweep_transformers.py
 
 # In a folder of its own, as the environment has the oldest.
 newest-transformers: $(python)

@@ -1,6 +1,6 @@
 """Holds every model type of transformers, built small, on warpmax against "eager".
 
-    python tests/integrations/sweep_transformers.py [model_type ...]
+    python tests/huggingface/sweep_transformers.py [model_type ...]
 
 Prints a line for each type and then the counts. Exits with 1 if any is wrong or crashes.
 """
