@@ -48,10 +48,14 @@ def round_seconds(work: Work, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _medians_after_warm_up(rounds: Sequence[Sequence[float]]) -> list[float]:
+    return [statistics.median(own) for own in zip(*rounds[1:], strict=True)]
+
+
 def wall_seconds_in_turn(works: Sequence[Work], calls: int, rounds: int = 7) -> list[float]:
     """Each one's median over the rounds, after one to warm up."""
     times = [[round_seconds(work, calls) for work in works] for _ in range(1 + rounds)]
-    return [statistics.median(own) for own in zip(*times[1:], strict=True)]
+    return _medians_after_warm_up(times)
 
 
 def wall_seconds(work: Work, calls: int, rounds: int = 7) -> float:
@@ -67,7 +71,7 @@ def off_and_on(
         off = round_seconds(work, calls)
         with turned_on():
             rounds.append((off, round_seconds(work, calls)))
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+    return _medians_after_warm_up(rounds)
 
 
 def seconds_on(tensor: torch.Tensor) -> Callable[[Work], float]:

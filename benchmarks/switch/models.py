@@ -19,7 +19,8 @@ MOST_DIFFERENCE = 0.1
 
 
 @contextmanager
-def turned_on(row: Row, model: Any) -> Iterator[None]:
+def turned_on(row: Row, model: Any) -> Iterator[Any]:
+    """Yields the switch, or None where the row does without it."""
     with ExitStack() as stack:
         if row.attention == "flash":
             model.set_attention_backend("flash")
@@ -27,9 +28,7 @@ def turned_on(row: Row, model: Any) -> Iterator[None]:
         elif row.attention:
             model.set_attn_implementation(row.attention)
             stack.callback(model.set_attn_implementation, "sdpa")
-        if row.attention != "warpmax":
-            stack.enter_context(warpmax.enable())
-        yield
+        yield None if row.attention == "warpmax" else stack.enter_context(warpmax.enable())
 
 
 def measure(name: str, device: str) -> Record:
@@ -37,12 +36,11 @@ def measure(name: str, device: str) -> Record:
     torch.manual_seed(0)
     model, step = row.build(device)
     want = step().float()
-    with turned_on(row, model), ExitStack() as stack:
-        switch = None if row.attention else stack.enter_context(warpmax.enable())
+    with turned_on(row, model) as switch:
         difference = ((step() - want).norm() / want.norm()).item()
     assert difference < MOST_DIFFERENCE, f"{name} differs by {difference}"
     seconds = timing.off_and_on(step, 2, lambda: turned_on(row, model))
-    taken = "" if switch is None else switch.served.total()
+    taken = "" if row.attention else switch.served.total()
     return {"name": name, "seconds": seconds, "taken": taken, "difference": difference}
 
 

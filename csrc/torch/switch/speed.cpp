@@ -2,6 +2,7 @@
 #include "back_end.h"
 #include "checks.h"
 #include "switch/calls.h"
+#include "warpmax/attention/plan/params.h"
 #include "warpmax/attention/plan/tile_shapes.h"
 #ifdef WARPMAX_WITH_CUDA
 #include "warpmax/attention/cuda.h"
@@ -11,7 +12,6 @@ namespace warpmax::ops {
 namespace {
 
 // Attention.
-constexpr int64_t kLargestSize = 512;
 constexpr int64_t kLargestFp32Size = 64;
 constexpr int64_t kFewestTokens = 128;  // unless a sequence is short; fewer leave a tile half empty
 // With less of both kinds of work, the host's time decides.
@@ -45,7 +45,8 @@ bool suits_a_kernel(const SdpaCall& call) {
   const c10::SymInt size = call.query.sym_size(3);
   const c10::SymInt queries = call.query.sym_size(2);
   const c10::SymInt keys = call.key.sym_size(2);
-  const int64_t largest = call.query.scalar_type() == at::kFloat ? kLargestFp32Size : kLargestSize;
+  const int64_t largest =
+      call.query.scalar_type() == at::kFloat ? kLargestFp32Size : attention::kMaxHeadSize;
   if (!known_at_least(largest, size) || !known_equal(size % 8, 0) ||
       !known_equal(size, call.value.sym_size(3)))
     return false;
