@@ -17,6 +17,12 @@ import warpmax
 both_kinds_of_kernel = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
 
+@pytest.fixture
+def device(backend):
+    """Every test here runs on both of a GPU's kernels."""
+    return backend
+
+
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
 @pytest.mark.parametrize("page_size", [None, 16, 48, 256])
 @pytest.mark.parametrize("appends", [False, True])

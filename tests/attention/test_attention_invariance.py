@@ -22,6 +22,12 @@ INVARIANT = {"batch_invariant": True, "causal": True}
 EDGES = {"cpu": 256, "cuda": 2048}  # where one of the CPU's tiles, or of a GPU's chunks, ends
 
 
+@pytest.fixture
+def device(backend):
+    """Every test here runs on both of a GPU's kernels."""
+    return backend
+
+
 def check_every_way(sequences, cuts, **options):
     """`cuts` gives each sequence's end and number of queries, for each further call."""
     trained = run_alone(sequences, **options)
@@ -102,7 +108,6 @@ def test_the_size_of_the_batch_changes_nothing(device, queries, size):
 def test_the_machines_settings_change_nothing(device, monkeypatch):
     sequences = make_sequences(device, torch.bfloat16, [70], [3000])
     want = run_alone(sequences, **INVARIANT)
-    monkeypatch.setenv("WARPMAX_ATTENTION_KERNEL", "sm80")
     monkeypatch.setenv("WARPMAX_FREE_MULTIPROCESSORS", "20")
     threads = torch.get_num_threads()
     torch.set_num_threads(3)

@@ -37,6 +37,22 @@ def test_with_and_without_options(backend, dtype, queries, keys, size):
         assert_max_logit(largest, q, k, **options)
 
 
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
+@pytest.mark.parametrize("shift", [-30, -0.5, 0, 3])
+def test_maxima_that_lag_behind_the_scores(backend, size, shift):
+    """Hopper's kernel moves a maximum only when a score passes it by far. The scores here grow by
+    less, in the order of its tiles, and `shift` puts them below zero, across it or above."""
+    batch = 40 if backend == "cuda" else 1  # so that no keys are split
+    q, k, v = make_qkv(backend, torch.bfloat16, batch, 130, 1500, 4, 4, size)
+    q, k = q / 8, k / 8
+    q[..., 0] = size**0.5
+    k[..., 0] = shift + torch.linspace(1, 0, 1500, device=backend)[:, None]
+    for options in ({}, {"causal": True}, {"softcap": 50.0}):
+        out, largest = warpmax.attention(q, k, v, **options, return_max_logit=True)
+        assert_max_logit(largest, q, k, **options)
+        assert_attention((out[:1], None, None), q[:1], k[:1], v[:1], **options)
+
+
 def test_a_ragged_batch_leaves_out_unused_tokens(backend):
     q, k, v = make_qkv(backend, torch.bfloat16, 1, 200, 200)
     q[:, 170:] = torch.nan

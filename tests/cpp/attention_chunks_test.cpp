@@ -15,7 +15,7 @@ namespace {
 class Call {
  public:
   Call(const std::vector<int32_t>& queries, std::vector<int32_t> lengths, bool invariant,
-       int64_t left)
+       int64_t left, Kernel kernel)
       : lengths_(std::move(lengths)) {
     ChunkedParams params;
     for (const int32_t count : queries) {
@@ -32,7 +32,7 @@ class Call {
     params.packed_queries = {{offsets_.data()}, {}, offsets_.back()};
     params.cache.lengths = {lengths_.data()};
     params.batch_invariant = invariant;
-    plan = make_chunked_plan(params, {Kernel::kSm90, 132});
+    plan = make_chunked_plan(params, {kernel, 132});
     workspace_.resize(plan.workspace_bytes());
     args = make_chunked_args(params, plan, workspace_.data());
   }
@@ -57,24 +57,28 @@ class Call {
 };
 
 // Each row's items, in the order of their numbers, take its key tiles last first and once each.
-// Each has a place of its own for its sums.
+// Each has a place of its own for its sums, or is the row's only one.
 void expect_rows_are_covered(const Call& call) {
   const ChunkedArgs& args = call.args;
   std::map<std::tuple<int, int, int>, KeyRange<int>> left_to_do;
   std::set<int64_t> places;
-  for (uint32_t item = 0; item < call.plan.blocks; ++item) {
+  for (uint32_t item = 0; item < item_count(args); ++item) {
     Work work{};
-    if (!find_chunked_work(args, item, work)) continue;
+    if (!find_split_work(args, item, work)) continue;
     const KeyRange<int> tiles = work.key_tiles;
-    if (args.batch_invariant && work.split != kFirstSplit) {
-      ASSERT_LE(tiles.end - tiles.begin, kInvariantChunkKeys / kChunkedTileKeys);
+    if (args.batch_invariant && item >= args.order.items()) {
+      ASSERT_LE(tiles.end - tiles.begin, kInvariantChunkKeys / call.plan.tile.keys);
     }
     for (int number = 0; number < call.plan.tile.rows; ++number) {
       const auto [row, exists] = work.row(args, number);
       if (!exists) continue;
-      const int64_t place = partial_row(args, work.queries, row, work.split);
-      ASSERT_LT(place * args.value_size * 4, call.plan.workspace.split_values);
-      ASSERT_TRUE(places.insert(place).second);
+      if (work.split == kOnlySplit) {
+        ASSERT_EQ(tiles.begin, tiles_of(args, work.seen_by_any()).begin);
+      } else {
+        const int64_t place = partial_row(args, work.queries, row, work.split);
+        ASSERT_LT(place * args.value_size * 4, call.plan.workspace.split_values);
+        ASSERT_TRUE(places.insert(place).second);
+      }
       KeyRange<int>& rest =
           left_to_do
               .try_emplace({row.batch, row.head, row.query}, tiles_of(args, work.seen_by_any()))
@@ -88,10 +92,14 @@ void expect_rows_are_covered(const Call& call) {
   for (const auto& [row, rest] : left_to_do) ASSERT_EQ(rest.begin, rest.end);
 }
 
-TEST(AttentionChunks, EverySplitThatFitsCoversEachRowOnce) {
+class AttentionChunks : public ::testing::TestWithParam<Kernel> {};
+INSTANTIATE_TEST_SUITE_P(BothKernels, AttentionChunks,
+                         ::testing::Values(Kernel::kSm90, Kernel::kSm80));
+
+TEST_P(AttentionChunks, EverySplitThatFitsCoversEachRowOnce) {
   for (const bool invariant : {false, true}) {
     for (const int64_t left : {kUnbounded, int64_t{1500}}) {
-      Call call({1, 90, 0, 3, 2}, {9000, 2100, 500, 1024, 0}, invariant, left);
+      Call call({1, 90, 0, 3, 2}, {9000, 2100, 500, 1024, 0}, invariant, left, GetParam());
       for (int first_chunks = 1; first_chunks <= kAllChunks; first_chunks *= 4) {
         ASSERT_LE(call.schedule(first_chunks).extra_items, call.plan.most_extra_items);
         expect_rows_are_covered(call);
@@ -100,16 +108,16 @@ TEST(AttentionChunks, EverySplitThatFitsCoversEachRowOnce) {
   }
 }
 
-TEST(AttentionChunks, OneLongSequenceIsSpreadOverTheGpu) {
+TEST_P(AttentionChunks, OneLongSequenceIsSpreadOverTheGpu) {
   for (const bool invariant : {false, true}) {
-    Call call({1, 1, 1}, {512, 131'072, 512}, invariant, kUnbounded);
+    Call call({1, 1, 1}, {512, 131'072, 512}, invariant, kUnbounded, GetParam());
     SplitTally best = call.schedule(kAllChunks);
     EXPECT_EQ(best.extra_items, 0);
     for (int first_chunks = 1; first_chunks < kAllChunks; first_chunks *= 2) {
       const SplitTally tally = call.schedule(first_chunks);
       if (tally.cost(call.args) < best.cost(call.args)) best = tally;
     }
-    EXPECT_GE(best.extra_items, 132);
+    EXPECT_GE(call.plan.order.items() + best.extra_items, 128);
   }
 }
 

@@ -316,7 +316,10 @@ GROUPS = {
         (on_sm80(compact_mask_calls), torch.float16),
         *((compact_mask_calls, dtype) for dtype in WIDE_TYPES),
     ],
-    "cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
+    "cache": [
+        *((cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)),
+        *((on_sm80(cache_calls), dtype) for dtype in HALF_TYPES),
+    ],
     "merge": [(split_sequence_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [
@@ -324,6 +327,7 @@ GROUPS = {
         (on_sm80(corrupt_offset_calls), torch.bfloat16),
         (corrupt_offset_calls, torch.float32),
         (corrupt_cache_calls, torch.bfloat16),
+        (on_sm80(corrupt_cache_calls), torch.bfloat16),
         (corrupt_cache_calls, torch.float32),
     ],
 }

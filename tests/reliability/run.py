@@ -25,7 +25,8 @@ HOPPER_GROUPS = ["crowded", "attention"]
 GROUPS = [*HOPPER_GROUPS, "attention-sm80", "short", "wide", "masks", "cache", "merge", "corrupt"]
 GROUPS += ["softmax-fp16", "softmax-bf16", "softmax-family"]
 SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "short", "wide"))]
-SOAK_GROUPS += [f"attention-{kind}" for kind in ("side-by-side", "masks", "cache", "merge")]
+SOAK_GROUPS += [f"attention-{kind}" for kind in ("side-by-side", "masks", "merge")]
+SOAK_GROUPS += ["attention-cache", "attention-cache-others"]
 SOAK_GROUPS += [
     f"softmax-{kind}" for kind in ("bf16", "fp16", "wide", "family-half", "family-wide")
 ]

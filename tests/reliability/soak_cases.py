@@ -264,7 +264,11 @@ GROUPS = {
     ],
     "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
     "attention-merge": [(split_sequence_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
-    "attention-cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
+    "attention-cache": [(cache_calls, dtype) for dtype in HALF_TYPES],
+    "attention-cache-others": [
+        *((on_sm80(cache_calls), dtype) for dtype in HALF_TYPES),
+        *((cache_calls, dtype) for dtype in WIDE_TYPES),
+    ],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "softmax-fp16": [(softmax_calls, torch.float16)],
     "softmax-wide": [(softmax_calls, dtype) for dtype in WIDE_TYPES],

@@ -80,7 +80,7 @@ def check_invariance(rng, sequences, results, options):
 
 
 @pytest.mark.parametrize("seed", chosen_seeds())
-def test_seeded_case(device, seed):
+def test_seeded_case(device, seed, monkeypatch):
     print(f"To run it alone: WARPMAX_SEEDS={seed} pytest {__file__} -k {device}")
     rng = random.Random(seed)
     torch.manual_seed(rng.randrange(2**31))
@@ -88,7 +88,9 @@ def test_seeded_case(device, seed):
     sequences = random_sequences(rng, device, not layout["ragged"])
     options = random_options(rng, device, len(sequences), sequences[0].q.shape[1])
     options |= {"causal": chance(rng, 0.85), "batch_invariant": chance(rng, 0.6)}
-    describe(**layout, **options)
+    kernel = "sm80" if seed % 3 == 0 else ""
+    monkeypatch.setenv("WARPMAX_ATTENTION_KERNEL", kernel)
+    describe(**layout, **options, kernel=kernel)
 
     with GuardBands() as guard:
         results = run_cached(sequences, layout, **options)

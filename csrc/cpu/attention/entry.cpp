@@ -59,8 +59,8 @@ void forward(const ChunkedParams& params) {
   const Plan plan =
       params.out_rows() == 0 ? Plan{.tile = kGenericTile} : make_cpu_plan(params, true);
   std::vector<uint8_t> refused(params.cache ? params.size[kBatch] : 0);
-  const ChunkedArgs args{make_kernel_args(params, plan, nullptr), params.cache,
-                         params.batch_invariant, refused.data()};
+  ChunkedArgs args{make_kernel_args(params, plan, nullptr), params.cache, params.batch_invariant};
+  args.refused = refused.data();
   for (int batch = 0; batch < std::ssize(refused); ++batch) update_cache(args, batch);
   if (params.out_rows() == 0) return;
   on_each_thread(args.order.items(), [&](auto& next_item) { kernels().forward(args, next_item); });

@@ -11,7 +11,7 @@ namespace {
 
 cudaError_t prepare(const ChunkedArgs& args, const ChunkedPlan& plan, cudaStream_t stream) {
   constexpr int64_t kMostBlocks = 2048;  // as in a mixed batch most have nothing to append
-  if (!args.cache && plan.most_extra_items == 0) return cudaSuccess;
+  if (!args.cache && plan.most_extra_items == 0 && args.counter == nullptr) return cudaSuccess;
   const int64_t sequences = args.cache ? args.size[kBatch] : 0;
   if (sequences == INT32_MAX) return cudaErrorInvalidConfiguration;
   const int64_t new_keys =
@@ -25,6 +25,21 @@ cudaError_t prepare(const ChunkedArgs& args, const ChunkedPlan& plan, cudaStream
 }
 
 template <class T>
+cudaError_t attend_in_half(const ChunkedArgs& args, const Plan& plan, cudaStream_t stream) {
+  constexpr int64_t kFinishBlocksForEach = 8;  // of Hopper's, which leave them few rows
+  int64_t blocks = ceil_div(args.out_rows(), chunked::kFinishWarps);
+  if (plan.kernel == Kernel::kSm80) {
+    WARPMAX_TRY(launch_chunked_sm80<T>(args, plan, stream));
+  } else if constexpr (kHasSm90) {
+    WARPMAX_TRY(launch_chunked_sm90<T>(args, plan, stream));
+    if (args.most_extra_items == 0) return cudaSuccess;
+    blocks = smaller(blocks, kFinishBlocksForEach * args.resident_blocks);
+  }
+  return launch_kernel(chunked::finish_kernel<T>, Grid::starting_early(plan, blocks),
+                       chunked::kFinishWarps * kLanes, 0, stream, args);
+}
+
+template <class T>
 cudaError_t attend(const ChunkedArgs& args, const Plan& plan, cudaStream_t stream) {
   WARPMAX_TRY(summarise_mask({args, plan, stream}));
   if constexpr (sizeof(T) > 2) {
@@ -32,10 +47,7 @@ cudaError_t attend(const ChunkedArgs& args, const Plan& plan, cudaStream_t strea
     return launch_kernel(generic::forward_kernel<T, ChunkedArgs>, grid, generic::kThreads,
                          sizeof(generic::Products<T>), stream, args);
   } else {
-    WARPMAX_TRY(launch_chunked<T>(args, plan, stream));
-    const int64_t blocks = ceil_div(args.out_rows(), chunked::kFinishWarps);
-    return launch_kernel(chunked::finish_kernel<T>, Grid::starting_early(plan, blocks),
-                         chunked::kFinishWarps * kLanes, 0, stream, args);
+    return attend_in_half<T>(args, plan, stream);
   }
 }
 
@@ -43,7 +55,8 @@ cudaError_t attend(const ChunkedArgs& args, const Plan& plan, cudaStream_t strea
 
 cudaError_t forward(const ChunkedParams& params, const ChunkedPlan& plan, void* workspace,
                     cudaStream_t stream) {
-  if (larger(plan.blocks, params.out_rows()) > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (larger(plan.order.items() + plan.most_extra_items, params.out_rows()) > INT32_MAX)
+    return cudaErrorInvalidConfiguration;
   if (params.ragged() && params.out_rows() > 0)
     WARPMAX_TRY(fill_unused_rows(unused_outputs(params), stream));
   if (params.size[kBatch] == 0) return cudaSuccess;

@@ -48,7 +48,9 @@ template <class T, int kShape>
 cudaError_t launch_decode(const Launch& launch);
 
 template <class T>
-cudaError_t launch_chunked(const ChunkedArgs& args, const Plan& plan, cudaStream_t stream);
+cudaError_t launch_chunked_sm90(const ChunkedArgs& args, const Plan& plan, cudaStream_t stream);
+template <class T>
+cudaError_t launch_chunked_sm80(const ChunkedArgs& args, const Plan& plan, cudaStream_t stream);
 
 template <class T>
 cudaError_t launch_generic(const Launch& launch);
@@ -83,6 +85,18 @@ cudaError_t with_shape(const Plan& plan, LaunchShape launch) {
     if (plan.head_shape != kShapes - 1) return with_shape<kShapes - 1>(plan, launch);
   }
   return launch.template operator()<kShapes - 1>();
+}
+
+// Calls launch<kShape, kVariant>() for a chunked plan.
+template <class LaunchShape>
+cudaError_t with_chunked_shape(const Plan& plan, LaunchShape launch) {
+  return with_shape<kChunkedShapeCount>(plan, [&]<int kShape>() {
+    if constexpr (has_plain_variant(kChunkedShapes[kShape])) {
+      if (plan.variant == Variant::kPlain)
+        return launch.template operator()<kShape, Variant::kPlain>();
+    }
+    return launch.template operator()<kShape, Variant::kGeneral>();
+  });
 }
 
 // The main kernel that a plan names, for a half type.

@@ -15,14 +15,14 @@ struct Extents {
   int64_t batches;
 };
 
-bool encode(const Params& params, const View& view, Extents extents, int box_heads, int box_tokens,
+bool encode(bool ragged, const View& view, Extents extents, int box_heads, int box_tokens,
             CUtensorMap& map) {
   const int64_t* along = view.strides.along;
   const auto word = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   cuuint64_t sizes[] = {word(extents.features), word(extents.heads), word(extents.tokens),
                         word(extents.batches), 1};
   cuuint64_t strides[] = {word(along[kHead]), word(along[kQuery]), word(along[kBatch]), 0};
-  if (params.ragged()) {
+  if (ragged) {
     constexpr cuuint64_t kWrapsAround = cuuint64_t{1} << 35;  // times kRaggedSpan, it is 0
     sizes[2] = kRaggedSpan;
     sizes[3] = sizes[4] = cuuint64_t{kRaggedSpan} + 1;
@@ -43,6 +43,11 @@ bool encode(const Params& params, const View& view, Extents extents, int box_hea
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+bool encode_queries(const Params& params, const Plan& plan, CUtensorMap& map) {
+  const Extents q{params.head_size, params.size[kHead], params.size[kQuery], params.size[kBatch]};
+  return encode(params.ragged(), params.q, q, plan.packed_heads, plan.tile_queries(), map);
+}
+
 int staged_bias_rows(const Params& params, const Plan& plan) {
   if (!params.bias || params.bias_type != params.type || !params.bias.has_vector_rows(2)) return 0;
   const int64_t* along = params.bias.strides.along;
@@ -57,12 +62,11 @@ cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_ro
   if (const cudaError_t status = ensure_context(); status != cudaSuccess) return status;
 
   const int64_t* size = params.size;
-  const Extents q{params.head_size, size[kHead], size[kQuery], size[kBatch]};
   const Extents k{params.head_size, params.key_heads, size[kKey], size[kBatch]};
   const Extents v{params.value_size, params.key_heads, size[kKey], size[kBatch]};
-  bool encoded = encode(params, params.q, q, plan.packed_heads, plan.tile_queries(), maps.q) &&
-                 encode(params, params.k, k, 1, plan.tile.keys, maps.k) &&
-                 encode(params, params.v, v, 1, plan.tile.keys, maps.v);
+  bool encoded = encode_queries(params, plan, maps.q) &&
+                 encode(params.ragged(), params.k, k, 1, plan.tile.keys, maps.k) &&
+                 encode(params.ragged(), params.v, v, 1, plan.tile.keys, maps.v);
 
   maps.bias_rows = has_room_for_bias ? staged_bias_rows(params, plan) : 0;
   if (encoded && maps.bias_rows != 0) {
@@ -70,8 +74,28 @@ cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_ro
       return params.bias.strides.along[axis] == 0 ? 1 : size[axis];
     };
     const Extents bias{size[kKey], own(kHead), own(kQuery), own(kBatch)};
-    encoded = encode(params, params.bias, bias, 1, maps.bias_rows, maps.bias);
+    encoded = encode(params.ragged(), params.bias, bias, 1, maps.bias_rows, maps.bias);
   }
+  return encoded ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t make_cache_maps(const Params& params, const Cache& cache, const Plan& plan,
+                            CacheMaps& maps) {
+  if (!cache) return make_tensor_maps(params, plan, false, maps);
+  if (const cudaError_t status = ensure_context(); status != cudaSuccess) return status;
+
+  const auto encode_cache = [&](const View& view, int features, CUtensorMap& tile,
+                                CacheMaps::Parts& parts) {
+    const int64_t slots = smaller<int64_t>(cache.page_size.value(), params.size[kKey]);
+    const Extents extents{features, params.key_heads, slots, cache.pages};
+    return encode(false, view, extents, 1, plan.tile.keys, tile) &&
+           encode(false, view, extents, 1, kPageMultiple, parts.run) &&
+           encode(false, view, extents, 1, 1, parts.row);
+  };
+  maps.bias_rows = 0;
+  const bool encoded = encode_queries(params, plan, maps.q) &&
+                       encode_cache(params.k, params.head_size, maps.k, maps.key_parts) &&
+                       encode_cache(params.v, params.value_size, maps.v, maps.value_parts);
   return encoded ? cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -79,7 +103,8 @@ cudaError_t make_grad_out_map(const Params& params, const View& grad_out, int ro
                               CUtensorMap& map) {
   const Extents extents{params.value_size, params.size[kHead], params.size[kQuery],
                         params.size[kBatch]};
-  return encode(params, grad_out, extents, 1, rows, map) ? cudaSuccess : cudaErrorInvalidValue;
+  return encode(params.ragged(), grad_out, extents, 1, rows, map) ? cudaSuccess
+                                                                  : cudaErrorInvalidValue;
 }
 
 }  // namespace warpmax::attention::sm90

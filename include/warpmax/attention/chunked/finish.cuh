@@ -1,5 +1,5 @@
-// Folds the extra splits into each row's first, and writes its results. Rows with no extra splits
-// come here too, so that all are finished by the same instructions.
+// Folds the extra splits into each row's first, and writes its results. After the mma.sync kernel,
+// rows with no extra splits come here too.
 #pragma once
 
 #include "warpmax/attention/chunked/fold.cuh"
@@ -25,33 +25,29 @@ struct PartialRows {
       : first(partial_row(args, queries, row, kFirstSplit)) {
     if (args.most_extra_items == 0) return;
     const SequenceSplits splits(args, queries, args.keys_of(row.batch));
-    const uint32_t item = splits.extra_item({.head = args.packed_heads.quotient(row.head),
-                                             .tile = args.tile_queries.quotient(row.query),
-                                             .split = 1});
-    first_extra = partial_row(args, queries, row, args.first_extra_item[row.batch] + item);
+    const uint32_t second = splits.second_place(args, row);
+    first = partial_row(args, queries, row, first_split_place(args, second));
+    first_extra = partial_row(args, queries, row, second);
     stride = splits.split_items() * args.item_rows;
     extra_splits = splits.extra_splits();
   }
 };
 
-// A warp to a row, and a lane to four features.
+// A lane has four features.
 template <class T>
-__global__ void __launch_bounds__(kFinishWarps* kLanes)
-    finish_kernel(const __grid_constant__ ChunkedArgs args) {
-  const uint32_t number = blockIdx.x * kFinishWarps + warp_index();
+WARPMAX_DEVICE void finish_row_of_out(const ChunkedArgs& args, uint32_t number) {
   const uint32_t heads = args.size[kHead];
   const uint32_t tokens = args.out_tokens();
   const RowIndex<int> token{static_cast<int>(number / heads / tokens),
                             static_cast<int>(number % heads),
                             static_cast<int>(number / heads % tokens)};
-  ptx::await_last_kernel();
-  if (number >= args.out_rows()) return;
   const int batch =
       args.ragged() ? RaggedSide::queries(args).sequence_at(token.query) : token.batch;
   const Sequence queries = args.queries_of(batch);
   const int query = token.query - queries.start;
   if (query < 0 || query >= queries.length) return;
   const PartialRows rows(args, queries, {batch, token.head, query});
+  if (args.finishes_unsplit && rows.extra_splits == 0) return;
 
   for (int column = 4 * lane_index(); column < args.value_size; column += 4 * kLanes) {
     const auto values_at = [&](int64_t row) {
@@ -59,7 +55,7 @@ __global__ void __launch_bounds__(kFinishWarps* kLanes)
     };
     WeightSum<float> total = args.split_sums[rows.first];
     float4 sums = values_at(rows.first);
-#pragma unroll 8
+#pragma unroll 16
     for (int split = 0; split < rows.extra_splits; ++split) {
       const int64_t row = rows.first_extra + split * rows.stride;
       const Fold fold(total, args.split_sums[row]);
@@ -70,14 +66,25 @@ __global__ void __launch_bounds__(kFinishWarps* kLanes)
     }
 
     const RowResult<float> result = finish_row(args, token.head, total);
-    // Adding 0 turns -0 into 0. Which of the two a sum is depends on the empty chunks before it.
     const auto pack = [&](float low, float high) {
-      return ptx::pack_scaled<T>(__fadd_rn(low, 0), __fadd_rn(high, 0), result.factor);
+      return ptx::pack_scaled<T>(without_negative_zero(low), without_negative_zero(high),
+                                 result.factor);
     };
     *reinterpret_cast<uint2*>(args.out.row<T>(token) + column) = {pack(sums.x, sums.y),
                                                                   pack(sums.z, sums.w)};
     if (column == 0) result.write_lse(args, token);
   }
+}
+
+// A warp to a row.
+template <class T>
+__global__ void __launch_bounds__(kFinishWarps* kLanes)
+    finish_kernel(const __grid_constant__ ChunkedArgs args) {
+  ptx::await_last_kernel();
+  if (args.finishes_unsplit && item_count(args) == args.order.items()) return;
+  for (uint32_t number = blockIdx.x * kFinishWarps + warp_index(); number < args.out_rows();
+       number += gridDim.x * kFinishWarps)
+    finish_row_of_out<T>(args, number);
 }
 
 }  // namespace warpmax::attention::chunked

@@ -41,10 +41,7 @@ WARPMAX_DEVICE void keep_chunk(const ChunkedArgs& args, const Work& work, int fi
     __syncwarp();  // the quad has read the row's sum
     if (row.exists && lane % 4 == 0) args.split_sums[place(row)] = total;
   }
-  store_unrounded(out, args.value_size, [&](int number) {
-    const TileRow row = work.row(args, first_row + number);
-    return row.exists ? args.split_values + place(row) * args.value_size : nullptr;
-  });
+  store_partial(args, work, first_row, out);
 }
 
 template <class Traits>
@@ -80,7 +77,7 @@ __global__ void __launch_bounds__(mma::kThreads, 2)
 
   ptx::await_last_kernel();
   Work found;
-  if (!find_chunked_work(args, blockIdx.x, found)) return;
+  if (!find_split_work(args, blockIdx.x, found)) return;
   if (threadIdx.x == 0) item_tiles = found.key_tiles;
   found.key_tiles = last_chunk(args, found.key_tiles);
   tiles.start(args, found);

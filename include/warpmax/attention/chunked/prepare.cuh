@@ -19,6 +19,7 @@ WARPMAX_DEVICE SplitTally tally_call(const ChunkedArgs& args, int first_chunks) 
     tally.add(SplitTally::of(args, batch, first_chunks));
   for (int distance = 1; distance < kLanes; distance *= 2) {
     tally.add({__shfl_xor_sync(kAllLanes, tally.extra_items, distance),
+               __shfl_xor_sync(kAllLanes, tally.extra_rows, distance),
                __shfl_xor_sync(kAllLanes, tally.longest_chunks, distance),
                __shfl_xor_sync(kAllLanes, tally.most_extra_splits, distance)});
   }
@@ -91,8 +92,9 @@ __global__ void __launch_bounds__(kPrepareThreads)
   ptx::await_last_kernel();
   if (blockIdx.x > 0) {
     update_cache(args, blockIdx.x - 1);
-  } else if (blockIdx.y == 0 && args.most_extra_items > 0) {
-    write_schedule(args);
+  } else if (blockIdx.y == 0) {
+    if (args.counter != nullptr && threadIdx.x == 0) *args.counter = 0;
+    if (args.most_extra_items > 0) write_schedule(args);
   }
 }
 

@@ -15,8 +15,8 @@ struct ChunkedParams : Params {
   constexpr bool is_chunked() const { return cache || batch_invariant; }
 };
 
-// These two fix the order of a batch-invariant row's sums, and so its bits.
-inline constexpr int kChunkedTileKeys = 64;
+// The keys of a chunk and of a tile fix the order of a batch-invariant row's sums, and so its bits.
+inline constexpr int kChunkedTileKeys = 64;  // on mma.sync
 inline constexpr int kInvariantChunkKeys = 1024;
 
 inline constexpr int kShortestChunkKeys = 128;  // in other calls
@@ -24,18 +24,23 @@ inline constexpr int kShortestChunkKeys = 128;  // in other calls
 struct ChunkedShape {
   int head_size;
   int value_size;
-  int rows[2];  // by variant
+  int rows[2];  // on mma.sync, by variant
+  TileShape sm90;
 };
 
-inline constexpr ChunkedShape kChunkedShapes[] = {
-    {64, 64, {128, 64}}, {128, 128, {128, 64}}, {256, 256, {64, 64}}};
+inline constexpr ChunkedShape kChunkedShapes[] = {{64, 64, {128, 64}, {128, 128}},
+                                                  {128, 128, {128, 64}, {128, 128}},
+                                                  {256, 256, {64, 64}, {128, 64}}};
 inline constexpr int kChunkedShapeCount = std::extent_v<decltype(kChunkedShapes)>;
 inline constexpr int kMaxChunkedHeadSize = kChunkedShapes[kChunkedShapeCount - 1].head_size;
 
-// The plain variant is compiled only where its tiles are taller.
+// The products of the largest size hide the options' branches.
 constexpr bool has_plain_variant(const ChunkedShape& shape) {
   return shape.rows[0] > shape.rows[1];
 }
+
+// Whether Hopper's kernel has room for a second set of sums, which a batch-invariant item needs.
+constexpr bool parks_sums(int value_size) { return value_size <= 128; }
 
 // The order's items are the first splits of all tiles. The device decides how many of the extra
 // items there are, and whose further splits they take; see schedule/chunks.h.
@@ -53,13 +58,26 @@ struct ChunkedPlan : Plan {
   }
 };
 
-constexpr void plan_chunked_tiles(const ChunkedParams& params, ChunkedPlan& plan) {
-  plan.kernel = Kernel::kSm80;
+// The kernels' bits differ, so a batch-invariant call's lengths must not decide between them. One
+// with no keys, which TMA does not take, has no sums.
+constexpr void plan_chunked_tiles(const ChunkedParams& params, const Device& device,
+                                  ChunkedPlan& plan) {
   plan.head_shape = shape_for(kChunkedShapes, params.head_size, params.value_size);
   const ChunkedShape& shape = kChunkedShapes[plan.head_shape];
-  const int64_t rows = params.size[kHead] / params.key_heads * params.size[kQuery];
-  if (has_plain_variant(shape) && rows > shape.rows[1]) plan.variant = choose_variant(params);
-  plan.tile = {shape.rows[static_cast<int>(plan.variant)], kChunkedTileKeys};
+  const bool has_keys =
+      params.size[kKey] > 0 && (params.cache ? params.cache.pages : params.key_tokens()) > 0;
+  const bool has_room = !params.batch_invariant || parks_sums(shape.value_size);
+  plan.kernel = has_keys && has_room ? device.half_kernel : Kernel::kSm80;
+  if (plan.kernel == Kernel::kSm90) {
+    if (has_plain_variant(shape)) plan.variant = choose_variant(params, true);
+    plan.tile = shape.sm90;
+    plan.resident_blocks = device.multiprocessors;
+  } else {
+    const int64_t rows = params.size[kHead] / params.key_heads * params.size[kQuery];
+    if (has_plain_variant(shape) && rows > shape.rows[1]) plan.variant = choose_variant(params);
+    plan.tile = {shape.rows[static_cast<int>(plan.variant)], kChunkedTileKeys};
+    plan.resident_blocks = resident_blocks(device, plan);
+  }
   plan.packed_heads = choose_packed_heads(params, plan.tile.rows);
   plan.chunk_keys = params.batch_invariant ? kInvariantChunkKeys : kShortestChunkKeys;
   plan.item_rows = smaller<int64_t>(plan.tile_queries(), params.size[kQuery]) * plan.packed_heads;
@@ -90,13 +108,18 @@ constexpr ChunkedPlan make_chunked_plan(const ChunkedParams& params, const Devic
     return plan;
   }
   plan.starts_early = device.runs_hopper_code();
-  plan_chunked_tiles(params, plan);
-  plan.resident_blocks = resident_blocks(device, plan);
+  plan_chunked_tiles(params, device, plan);
   plan.most_extra_items = choose_most_extra_items(params, plan);
   plan.blocks = plan.order.items() + plan.most_extra_items;
 
   plan_mask_summary(params, plan);
-  const int64_t rows = params.out_rows() + plan.most_extra_items * plan.item_rows;
+  const int64_t extra_rows = plan.most_extra_items * plan.item_rows;
+  int64_t rows = params.out_rows() + extra_rows;
+  if (plan.kernel == Kernel::kSm90) {
+    if (plan.blocks > plan.resident_blocks) plan.workspace.counter = aligned(sizeof(uint32_t));
+    plan.blocks = smaller(plan.blocks, plan.resident_blocks);
+    rows = 2 * extra_rows;  // see first_split_place()
+  }
   plan.workspace.split_sums = aligned(rows * sizeof(WeightSum<float>));
   plan.workspace.split_values = aligned(rows * params.value_size * sizeof(float));
   if (plan.most_extra_items > 0)

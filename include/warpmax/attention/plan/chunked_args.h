@@ -9,7 +9,8 @@ namespace warpmax::attention {
 struct ChunkedArgs : KernelArgs {
   Cache cache;
   bool batch_invariant = false;
-  uint8_t* refused = nullptr;  // with a cache: whether each sequence does not fit it
+  bool finishes_unsplit = false;  // the main kernel writes the results of sequences in one split
+  uint8_t* refused = nullptr;     // with a cache: whether each sequence does not fit it
 
   int head_groups = 1;  // of heads that share a tile
   int item_rows = 0;
@@ -18,6 +19,11 @@ struct ChunkedArgs : KernelArgs {
   // Both are written on the device. Null: no keys are split.
   uint32_t* first_split_chunks = nullptr;
   uint32_t* first_extra_item = nullptr;  // of each sequence, and then their number
+
+  // Whether an item that goes on from one key's tile to another's starts its sums anew.
+  WARPMAX_INLINE bool starts_chunk(uint32_t key, uint32_t next_key) const {
+    return batch_invariant && key / kInvariantChunkKeys != next_key / kInvariantChunkKeys;
+  }
 
   // A refused sequence has none, so nothing follows its table.
   WARPMAX_INLINE Sequence queries_of(int64_t batch) const {
@@ -32,6 +38,7 @@ struct ChunkedArgs : KernelArgs {
 inline ChunkedArgs make_chunked_args(const ChunkedParams& params, const ChunkedPlan& plan,
                                      char* workspace) {
   ChunkedArgs args{make_kernel_args(params, plan, workspace), params.cache, params.batch_invariant};
+  args.finishes_unsplit = plan.kernel == Kernel::kSm90;
   args.head_groups = static_cast<int>(plan.order.heads);
   args.item_rows = static_cast<int>(plan.item_rows);
   args.resident_blocks = static_cast<int>(plan.resident_blocks);

@@ -25,8 +25,9 @@ struct KernelArgs : Params {
   bool scales_first = false;
   Real score_unit;
   Real score_unit_log2;
-  float headroom = 0;      // how far a score may pass its row's maximum before that is updated
-  bool is_masked = false;  // has_mask(), in one load
+  float headroom = 0;  // how far a score may pass its row's maximum before that is updated
+  float headroom_above = -INFINITY;  // and what that maximum must pass to have any
+  bool is_masked = false;            // has_mask(), in one load
   bool summary_has_spans = false;
   bool hide_has_vectors = false;
   bool bias_has_vectors = false;
@@ -52,6 +53,12 @@ struct Carver {
   }
 };
 
+// Whether a row's largest score is kept apart from its running maximum, which may then lag behind.
+// Splits pass on only their maxima.
+constexpr bool tracks_largest(const Plan& plan) {
+  return plan.kernel == Kernel::kSm90 && plan.chunk_keys == kOneChunk;
+}
+
 inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char* workspace) {
   KernelArgs args{params};
   args.order = TileOrder(plan.order);
@@ -70,7 +77,9 @@ inline KernelArgs make_kernel_args(const Params& params, const Plan& plan, char*
   const double unit = args.scales_first || changes_scores(params) ? 1 : params.scale.as<double>();
   args.score_unit = Real(unit);
   args.score_unit_log2 = Real(unit * M_LOG2E);
-  if (!params.row_maxima) args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));
+  if (!params.row_maxima || tracks_largest(plan))
+    args.headroom = static_cast<float>(kHeadroomLog2 / (unit * M_LOG2E));
+  if (params.row_maxima) args.headroom_above = 0;
   args.is_masked = params.has_mask();
   args.summary_has_spans = plan.summary.has_spans;
   args.hide_has_vectors = params.hide.has_vector_rows(1);

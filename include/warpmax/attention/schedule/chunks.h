@@ -11,7 +11,9 @@
 
 namespace warpmax::attention {
 
-inline constexpr int kFirstSplit = -1;  // in Work::split, which otherwise numbers the extra item
+// Work::split numbers the item's place for its sums, or is one of these.
+inline constexpr int kFirstSplit = -1;  // the mma.sync kernel's, whose sums lie as `out` does
+inline constexpr int kOnlySplit = -2;   // Hopper's, which writes its rows' results itself
 inline constexpr int kAllChunks = kMaxLength / kShortestChunkKeys;
 
 // The keys that some query of a sequence sees.
@@ -57,11 +59,13 @@ class SequenceSplits {
     return {larger(end - (split == 0 ? first_chunks_ : other_chunks_), 0), end};
   }
 
-  // These two undo each other. They count the sequence's own extra items.
-  WARPMAX_INLINE uint32_t extra_item(TileIndex index) const {
-    return ((index.split - 1) * head_groups_ + index.head) * query_tiles_ + index.tile;
+  // Of the second split of a row's tile. Each later split's is split_items() further on.
+  WARPMAX_INLINE uint32_t second_place(const ChunkedArgs& args, RowIndex<int> row) const {
+    return args.first_extra_item[row.batch] + args.packed_heads.quotient(row.head) * query_tiles_ +
+           args.tile_queries.quotient(row.query);
   }
 
+  // It counts the sequence's own extra items.
   WARPMAX_INLINE TileIndex index_of(uint32_t batch, uint32_t extra_item) const {
     const uint32_t plane = extra_item / query_tiles_;
     return {batch, plane % head_groups_, extra_item % query_tiles_, plane / head_groups_ + 1};
@@ -79,41 +83,60 @@ class SequenceSplits {
 // What one length of the first split makes of a call.
 struct SplitTally {
   int64_t extra_items = 0;
+  float extra_rows = 0;
   int longest_chunks = 0;  // of an item
   int most_extra_splits = 0;
 
   WARPMAX_INLINE void add(const SplitTally& other) {
     extra_items = smaller<int64_t>(extra_items + other.extra_items, INT32_MAX);
+    extra_rows += other.extra_rows;
     longest_chunks = larger(longest_chunks, other.longest_chunks);
     most_extra_splits = larger(most_extra_splits, other.most_extra_splits);
   }
 
   static WARPMAX_INLINE SplitTally of(const ChunkedArgs& args, int batch, int first_chunks) {
     // Whether it is refused is not known yet.
-    const SequenceSplits splits(args, args.Params::queries_of(batch), args.keys_of(batch),
-                                first_chunks);
+    const Sequence queries = args.Params::queries_of(batch);
+    const SequenceSplits splits(args, queries, args.keys_of(batch), first_chunks);
+    const auto rows = static_cast<float>(queries.length * args.size[kHead]);
     return {splits.extra_splits() * smaller<int64_t>(splits.split_items(), INT32_MAX),
-            splits.first_split_chunks(), splits.extra_splits()};
+            static_cast<float>(splits.extra_splits()) * rows, splits.first_split_chunks(),
+            splits.extra_splits()};
   }
 
   // The part of the call's time that the choice changes, in steps. An item takes one to start and
-  // end, the blocks end half an item apart, and a row's splits are folded one after another.
+  // end and more to pass on its rows' sums, the blocks end half an item apart, and a row's splits
+  // are folded one after another.
   WARPMAX_INLINE float cost(const ChunkedArgs& args) const {
+    constexpr float kRowSteps = 0.025F;
     constexpr float kFoldSteps = 0.03F;
     if (extra_items > args.most_extra_items) return INFINITY;
     const uint32_t chunk_steps = args.tile_keys.quotient(args.chunk_keys.value());
-    return static_cast<float>(extra_items) / static_cast<float>(args.resident_blocks) +
+    return (static_cast<float>(extra_items) + kRowSteps * extra_rows) /
+               static_cast<float>(args.resident_blocks) +
            static_cast<float>(longest_chunks * chunk_steps) / 2 +
            kFoldSteps * static_cast<float>(most_extra_splits);
   }
 };
 
+// Once the schedule is written.
+WARPMAX_INLINE uint32_t item_count(const ChunkedArgs& args) {
+  const uint32_t* first = args.first_extra_item;
+  return args.order.items() + (first != nullptr ? first[args.size[kBatch]] : 0);
+}
+
+// The place of a tile's first split, given that of its second. On Hopper only sequences that are
+// split need one, so there are no more of them than of extra items.
+WARPMAX_INLINE int first_split_place(const ChunkedArgs& args, uint32_t second_place) {
+  return args.finishes_unsplit ? static_cast<int>(args.most_extra_items + second_place)
+                               : kFirstSplit;
+}
+
 // False for an item that has no work.
-WARPMAX_INLINE bool find_chunked_work(const ChunkedArgs& args, uint32_t item, Work& work) {
+WARPMAX_INLINE bool find_split_work(const ChunkedArgs& args, uint32_t item, Work& work) {
   int split = 0;
   if (item < args.order.items()) {
     if (!find_work(args, item, work)) return false;
-    work.split = kFirstSplit;
   } else {
     const uint32_t extra = item - args.order.items();
     const uint32_t* first = args.first_extra_item;
@@ -128,7 +151,15 @@ WARPMAX_INLINE bool find_chunked_work(const ChunkedArgs& args, uint32_t item, Wo
     split = static_cast<int>(index.split);
     work.split = static_cast<int>(extra);
   }
-  const KeyRange<int> chunks = SequenceSplits(args, work.queries, work.keys).chunks_of(split);
+  const SequenceSplits splits(args, work.queries, work.keys);
+  if (split == 0) {
+    work.split = splits.extra_splits() > 0
+                     ? first_split_place(args, splits.second_place(
+                                                   args, {work.batch, work.head, work.first_query}))
+                 : args.finishes_unsplit ? kOnlySplit
+                                         : kFirstSplit;
+  }
+  const KeyRange<int> chunks = splits.chunks_of(split);
   const auto length = static_cast<int>(args.chunk_keys.value());
   const auto [begin, end] = work.seen_by_any();
   work.key_tiles =
@@ -136,17 +167,17 @@ WARPMAX_INLINE bool find_chunked_work(const ChunkedArgs& args, uint32_t item, Wo
   return true;
 }
 
-// Where a split keeps its sums for a row of a sequence, in split_sums and split_values. Those of
-// first splits are laid out as `out` is.
+// Where a split keeps its sums for a row of a sequence, in split_sums and split_values.
 WARPMAX_INLINE int64_t partial_row(const ChunkedArgs& args, Sequence queries, RowIndex<int> row,
-                                   int extra_item) {
-  if (extra_item == kFirstSplit) {
+                                   int place) {
+  if (place == kFirstSplit) {
     const int64_t first = args.ragged() ? queries.start : row.batch * args.size[kQuery];
-    return (first + row.query) * args.size[kHead] + row.head;
+    const uint32_t extra_rows = args.most_extra_items * args.item_rows;
+    return extra_rows + (first + row.query) * args.size[kHead] + row.head;
   }
   auto query = static_cast<uint32_t>(row.query);
   auto head = static_cast<uint32_t>(row.head);
-  return args.out_rows() + int64_t{extra_item} * args.item_rows +
+  return int64_t{place} * args.item_rows +
          args.tile_queries.take_digit(query) * args.packed_heads.value() +
          args.packed_heads.take_digit(head);
 }

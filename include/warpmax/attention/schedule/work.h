@@ -139,8 +139,10 @@ WARPMAX_INLINE bool find_work(const Args& args, uint32_t item, Work& work) {
   return start_tile(args, index, work);
 }
 
-// The same for any plan. A split has one chunk of the keys, and chunks lie at multiples of their
-// length. A dense call counts them from the first that the tile sees.
+WARPMAX_INLINE uint32_t item_count(const KernelArgs& args) { return args.order.items(); }
+
+// As find_work(), for any plan. A split has one chunk of the keys, and chunks lie at multiples of
+// their length. A dense call counts them from the first that the tile sees.
 WARPMAX_INLINE bool find_split_work(const KernelArgs& args, uint32_t item, Work& work) {
   if (args.split_sums == nullptr) return find_work(args, item, work);
   TileIndex index = args.order[item];

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include "warpmax/attention/plan/cache.h"
 #include "warpmax/attention/schedule/work.h"
 
 namespace warpmax::attention::sm90 {
@@ -46,8 +47,23 @@ struct TensorMaps {
   int bias_rows;  // of a box: the tile's, 1 if queries share the bias, or 0 if it is not staged
 };
 
+// A cache is [feature, head, slot, page, 1]. A tile that is not in one page is loaded in parts.
+struct CacheMaps : TensorMaps {
+  struct Parts {
+    CUtensorMap run;  // a box has kPageMultiple slots
+    CUtensorMap row;  // or one
+  };
+
+  Parts key_parts;
+  Parts value_parts;
+};
+
 cudaError_t make_tensor_maps(const Params& params, const Plan& plan, bool has_room_for_bias,
                              TensorMaps& maps);
+
+// Without a cache, they are the ordinary ones.
+cudaError_t make_cache_maps(const Params& params, const Cache& cache, const Plan& plan,
+                            CacheMaps& maps);
 
 // After make_tensor_maps().
 cudaError_t make_grad_out_map(const Params& params, const View& grad_out, int rows,

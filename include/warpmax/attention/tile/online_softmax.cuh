@@ -19,7 +19,8 @@ struct RowFactors {
   }
 };
 
-template <class T>
+// kTracksLargest keeps each row's largest score apart from its maximum; see tracks_largest().
+template <class T, bool kTracksLargest = false>
 class OnlineSoftmax {
   using Acc = Accumulator<T>;
   static constexpr bool kHalf = sizeof(T) == 2;
@@ -29,21 +30,24 @@ class OnlineSoftmax {
  public:
   // For half types, a row's maximum is only a reference point: it is updated when a score passes it
   // by the headroom, so most tiles need no rescaling and no exchange between lanes.
-  // Otherwise the whole warp calls rescale(RowFactors). kSeldomGrows puts a cheaper test first.
+  // Otherwise the whole warp calls rescale(RowFactors). kSeldomGrows puts a cheaper test first, and
+  // needs kTracksLargest.
   template <bool kSeldomGrows = false, int kKeys, class Rescale>
   WARPMAX_DEVICE void update_maxima(const KernelArgs& args, Fragment<Acc, kKeys>& scores,
                                     Rescale rescale) {
     if constexpr (kSeldomGrows) {
-      if (!__any_sync(kAllLanes, may_pass_limit(scores, 0) | may_pass_limit(scores, 1))) return;
+      const bool passes = passes_limit(args, scores, 0) | passes_limit(args, scores, 1);
+      if (!__any_sync(kAllLanes, passes | !tracked_.has_limits)) return;
     }
     const Acc unit = args.score_unit_log2.as<Acc>();
-    const Acc headroom = kHalf ? args.headroom : 0;
     Acc largest[2];
     bool unusual = false;
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) {
       largest[r] = largest_in_row(scores, r);
-      unusual |= (largest[r] > max_[r] + headroom) | !can_fuse(max_[r], unit);
+      if constexpr (kTracksLargest)
+        tracked_.largest_bits[r] = max(tracked_.largest_bits[r], __float_as_int(largest[r]));
+      unusual |= (largest[r] > limit(args, max_[r])) | !can_fuse(max_[r], unit);
     }
     if (!__any_sync(kAllLanes, unusual)) return;
 
@@ -51,12 +55,14 @@ class OnlineSoftmax {
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) {
       largest[r] = quad_max(largest[r]);
-      const Acc max = largest[r] > max_[r] + headroom ? largest[r] : max_[r];
+      const Acc max = largest[r] > limit(args, max_[r]) ? largest[r] : max_[r];
       factors.factor[r] = exp2((Sum{max_[r]} - max) * args.score_unit_log2.as<Sum>());
       sum_[r] *= factors.factor[r];
       max_[r] = max;
-      const bool has_limit = can_fuse(max, unit) && max + headroom > 0;
-      limit_bits_[r] = has_limit ? __float_as_int(max + headroom) : INT32_MIN;
+    }
+    if constexpr (kTracksLargest) {
+      const auto is_usual = [&](Acc max) { return can_fuse(max, unit) & (limit(args, max) > 0); };
+      tracked_.has_limits = is_usual(max_[0]) & is_usual(max_[1]);
     }
     if (__any_sync(kAllLanes, !can_fuse(max_[0], unit) | !can_fuse(max_[1], unit))) {
       subtract_huge_maxima(scores, unit);
@@ -115,7 +121,20 @@ class OnlineSoftmax {
     return {sum == 0 ? initial_max<Acc>() : max_[r] * args.score_unit.as<Acc>(), sum};
   }
 
+  // The row's largest score, in a call that asks for those. The whole quad calls this.
+  WARPMAX_DEVICE Acc largest(const KernelArgs& args, int r) const requires kTracksLargest {
+    const float positive = quad_max(__int_as_float(tracked_.largest_bits[r]));
+    return (max_[r] > 0 ? positive : max_[r]) * args.score_unit.as<Acc>();
+  }
+
  private:
+  // What a score must pass to become the maximum. Only positive scores are tracked, so a call that
+  // asks for the largest gives other maxima no headroom.
+  static WARPMAX_DEVICE Acc limit(const KernelArgs& args, Acc max) {
+    if constexpr (kTracksLargest) return max > args.headroom_above ? max + args.headroom : max;
+    return kHalf ? max + args.headroom : max;
+  }
+
   static WARPMAX_DEVICE float exp2(float x) { return ptx::exp2(x); }
   static WARPMAX_DEVICE double exp2(double x) { return ::exp2(x); }
 
@@ -127,14 +146,15 @@ class OnlineSoftmax {
   // Against a positive limit floats compare as their bits do, and Hopper takes the largest of three
   // integers at once.
   template <class Scores>
-  WARPMAX_DEVICE bool may_pass_limit(const Scores& scores, int r) const {
+  WARPMAX_DEVICE bool passes_limit(const KernelArgs& args, const Scores& scores, int r) {
     int largest[2] = {__float_as_int(scores[2 * r]), __float_as_int(scores[2 * r + 1])};
     WARPMAX_UNROLL
     for (int e = 4 + 2 * r; e < Scores::kSize; e += 4) {
       int& chain = largest[e / 4 % 2];
       chain = __vimax3_s32(chain, __float_as_int(scores[e]), __float_as_int(scores[e + 1]));
     }
-    return max(largest[0], largest[1]) >= limit_bits_[r];
+    tracked_.largest_bits[r] = __vimax3_s32(tracked_.largest_bits[r], largest[0], largest[1]);
+    return tracked_.largest_bits[r] > __float_as_int(max_[r] + args.headroom);
   }
 
   template <class Scores>
@@ -157,9 +177,15 @@ class OnlineSoftmax {
     for (int e = 0; e < Scores::kSize; ++e) scores[e] -= subtracted[row_of(e)];
   }
 
+  struct Tracked {
+    int largest_bits[2] = {};  // of this lane's positive scores
+    bool has_limits = false;   // both are max + headroom, positive, and not huge
+  };
+  struct Untracked {};
+
   Acc max_[2] = {initial_max<Acc>(), initial_max<Acc>()};
-  int limit_bits_[2] = {INT32_MIN, INT32_MIN};  // of max + headroom, if may_pass_limit() can tell
-  Sum sum_[2] = {};                             // of this lane's weights only
+  Sum sum_[2] = {};  // of this lane's weights only
+  [[no_unique_address]] std::conditional_t<kTracksLargest, Tracked, Untracked> tracked_;
 };
 
 }  // namespace warpmax::attention

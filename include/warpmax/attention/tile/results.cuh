@@ -9,30 +9,58 @@
 
 namespace warpmax::attention {
 
+// The one of its two rows that a lane finishes: the upper in even lanes, and the lower in odd ones.
+struct OwnRow {
+  int r;
+  RowIndex<int> index;
+  bool writes;
+
+  WARPMAX_DEVICE OwnRow(const KernelArgs& args, const Work& work, int first_row) {
+    const int lane = fresh_lane_index();
+    r = lane % 2;
+    const TileRow row = work.row(args, first_row + lane_row(lane, r));
+    index = row.index;
+    writes = row.exists && lane % 4 < 2;
+  }
+
+  template <class Value>
+  WARPMAX_DEVICE Value of(Value upper, Value lower) const {
+    return r == 0 ? upper : lower;
+  }
+
+  // Writes `lse`. Returns what makes both rows' sums of values final.
+  template <class Acc>
+  WARPMAX_DEVICE RowFactors<Acc> finish(const KernelArgs& args, const Work& work,
+                                        WeightSum<Acc> total) const {
+    const RowResult<Acc> result = finish_row(args, index.head, total);
+    if (writes) result.write_lse(args, args.tokens_are_a_bound ? index : work.token(index));
+    return {
+        {__shfl_sync(kAllLanes, result.factor, 0, 4), __shfl_sync(kAllLanes, result.factor, 1, 4)}};
+  }
+};
+
 // Writes `lse`, or a split's sums of weights. Returns what makes the sums of values final.
-template <class T, class Acc = Accumulator<T>>
+template <class T, bool kTracksLargest, class Acc = Accumulator<T>>
 WARPMAX_DEVICE RowFactors<Acc> finish_rows(const KernelArgs& args, const Work& work, int first_row,
-                                           const OnlineSoftmax<T>& softmax) {
-  // Even lanes work out the upper row, and odd lanes the lower.
-  const int lane = fresh_lane_index();
+                                           const OnlineSoftmax<T, kTracksLargest>& softmax) {
   const WeightSum<Acc> upper = softmax.total(args, 0);
   const WeightSum<Acc> lower = softmax.total(args, 1);
-  const WeightSum<Acc> total = lane % 2 == 0 ? upper : lower;
-  const TileRow row = work.row(args, first_row + lane_row(lane, lane % 2));
-  const bool writes = row.exists && lane % 4 < 2;
+  const OwnRow row(args, work, first_row);
+  const WeightSum<Acc> total = row.of(upper, lower);
 
   if constexpr (sizeof(T) <= 4) {
     if (args.split_sums != nullptr) {
-      if (writes) args.split_sums[args.split_row(work.split, row.index)] = total;
+      if (row.writes) args.split_sums[args.split_row(work.split, row.index)] = total;
       if (!kSplitsHoldMeans<T>) return {};
       return {{inverse_of_sum(upper.sum), inverse_of_sum(lower.sum)}};
     }
   }
-  if (writes) write_maximum(args, work.token(row.index), total);
-  const RowResult<Acc> result = finish_row(args, row.index.head, total);
-  if (writes) result.write_lse(args, args.tokens_are_a_bound ? row.index : work.token(row.index));
-  return {
-      {__shfl_sync(kAllLanes, result.factor, 0, 4), __shfl_sync(kAllLanes, result.factor, 1, 4)}};
+  WeightSum<Acc> largest = total;
+  if constexpr (kTracksLargest) {
+    if (args.row_maxima) largest.max = row.of(softmax.largest(args, 0), softmax.largest(args, 1));
+  }
+  if (row.writes) write_maximum(args, work.token(row.index), largest);
+  return row.finish(args, work, total);
 }
 
 // Writes the first `columns` in fp32. target(row) is where one of the 16 rows goes, or null.

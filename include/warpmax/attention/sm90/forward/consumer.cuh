@@ -1,10 +1,9 @@
 // A warpgroup that computes 64 rows of each of its block's items.
 #pragma once
 
-#include "warpmax/attention/sm90/forward/pipeline.cuh"
+#include "warpmax/attention/sm90/forward/results.cuh"
 #include "warpmax/attention/sm90/staged_bias.cuh"
 #include "warpmax/attention/sm90/tensor_maps.h"
-#include "warpmax/attention/tile/results.cuh"
 #include "warpmax/attention/tile/rules.cuh"
 #include "warpmax/ptx/barrier.cuh"
 
@@ -25,12 +24,13 @@ class Consumer {
   // How many keys' bias the registers hold at once. A staged one stays in pairs.
   static WARPMAX_DEVICE constexpr int bias_keys(Options options) {
     if (Shared::kResidentBlocks > 1 && options == kAnyOptions) return 16;
-    return smaller(options != kAnyOptions || kHasSpareRegisters ? 64 : 32, +Traits::kKeys);
+    const bool has_room = options != kAnyOptions || (kHasSpareRegisters && !kIsChunked<Traits>);
+    return smaller(has_room ? 64 : 32, +Traits::kKeys);
   }
 
  public:
   // `warp` counts the consumers' warps.
-  WARPMAX_DEVICE Consumer(const KernelArgs& args, int bias_rows, Shared& shared, int warp)
+  WARPMAX_DEVICE Consumer(const ArgsOf<Traits>& args, int bias_rows, Shared& shared, int warp)
       : args_(args), bias_rows_(bias_rows), shared_(shared), warp_(warp) {}
 
   WARPMAX_DEVICE void run() {
@@ -41,13 +41,16 @@ class Consumer {
     multiply_values();
     if (group() != Shared::kConsumers - 1) pass_ping_pong();
     await_product<0>(out_);
-    if (items_ > 0) store(items_ - 1, finish(items_ - 1));
+    if (items_ == 0) return;
+    const Ending<Traits> last = ending_of(items_ - 1, true);
+    results_.store(last, out_, results_.finish(last, softmax_));
   }
 
  private:
-  // The usual sets of options have loops of their own.
+  // The usual sets of options have loops of their own. In the softcap's, a row's bits depend on the
+  // other rows, so a chunked pass has none.
   WARPMAX_DEVICE void take_all_steps() {
-    if constexpr (Traits::kGeneral && kHasSpareRegisters) {
+    if constexpr (Traits::kGeneral && kHasSpareRegisters && !kIsChunked<Traits>) {
       switch (options_of(args_, bias_rows_ != 0) & ~kMask) {
         case kDropout: return take_steps<kMask | kDropout>();
         case kStagedBias: return take_steps<kMask | kStagedBias>();
@@ -86,7 +89,8 @@ class Consumer {
   WARPMAX_DEVICE void take_step(KeyTile tile) {
     testing::note_loop<Consumer, kStepOptions, kOrdinary>();
     const bool starts_item = tile.is(kStartsItem);
-    const bool ends_item = starts_item && items_ > 0;
+    const bool starts_sums = tile.is(kStartsItem | (Shared::kParksSums ? kStartsChunk : 0));
+    const bool ends_sums = starts_sums && items_ > 0;
     items_ += starts_item;
 
     // S = Q·Kᵀ, and O += P·V with the last step's P.
@@ -103,9 +107,13 @@ class Consumer {
     // Meanwhile, all that needs neither product.
     TileRules<T, Traits::kKeys, kStepOptions, bias_keys(kStepOptions)> rules(
         args_, shared_.work(items_ - 1), first_row(), tile);
-    RowFactors<float> final;  // 1 / l for the last item's O, which is being multiplied
-    if (ends_item) final = finish(items_ - 2);
-    if (starts_item) softmax_ = {};
+    const auto ending = [&] {
+      const bool ends_item = starts_item || !Shared::kParksSums;
+      return ending_of(items_ - 1 - ends_item, ends_item);
+    };
+    typename Results<Traits>::Factors factors;  // 1 / l for the last O, which is being multiplied
+    if (ends_sums) factors = results_.finish(ending(), softmax_);
+    if (starts_sums) softmax_ = {};
     const auto bias = StagedBias<T, Traits::kRows, Shared::kStagesBias>{shared_.bias(step_),
                                                                         bias_rows_, first_row()}
                           .template prepare<kStepOptions, bias_keys(kStepOptions)>();
@@ -117,15 +125,14 @@ class Consumer {
     // Waiting for the values before the exponentials lets the weights be packed between them.
     await_product<0>(out_);
     release(shared_.values_free);
-    if (ends_item) store(items_ - 2, final);
-    out_has_sums_ = !starts_item;
+    if (ends_sums) results_.store(ending(), out_, factors);
+    out_has_sums_ = !starts_sums;
 
     // m = max(m, max S), rescaling O and l if it grew. Then P = exp(S − m) and l += sum P.
-    softmax_.template update_maxima<kOrdinary && kHasSpareRegisters>(args_, scores,
-                                                                     [&](const auto& factors) {
-                                                                       if (!starts_item)
-                                                                         factors.apply(out_);
-                                                                     });
+    const auto rescale = [&](const auto& shrinkage) {
+      if (!starts_sums) shrinkage.apply(out_);
+    };
+    softmax_.template update_maxima<kOrdinary && kHasSpareRegisters>(args_, scores, rescale);
     rules.template draw<2>();  // in the pauses between the exponentials
     softmax_.add_weights(args_, scores);
     ptx::pin(scores.value);
@@ -141,12 +148,12 @@ class Consumer {
   // another's products. A single token goes round, so no barrier is signalled twice before its
   // wait.
   WARPMAX_DEVICE void await_ping_pong() const {
-    if constexpr (!Shared::kPingPongs) return;
+    if (!Shared::ping_pongs(args_)) return;
     ptx::named_sync<2 * ptx::kWarpgroupThreads>(1 + group());
   }
 
   WARPMAX_DEVICE void pass_ping_pong() const {
-    if constexpr (!Shared::kPingPongs) return;
+    if (!Shared::ping_pongs(args_)) return;
     ptx::named_arrive<2 * ptx::kWarpgroupThreads>(group() == Shared::kConsumers - 1 ? 1
                                                                                     : 2 + group());
   }
@@ -163,8 +170,8 @@ class Consumer {
   }
 
   WARPMAX_DEVICE void multiply_keys(Fragment<float, Traits::kKeys>& scores) {
-    const char* rows =
-        shared_.queries(items_ - 1, bias_rows_ != 0) + group() * ptx::kWarpgroupRows * kRowBytes;
+    const char* rows = shared_.queries(items_ - 1, Shared::needs_annex(args_, bias_rows_)) +
+                       group() * ptx::kWarpgroupRows * kRowBytes;
     const ptx::SharedMatrix q(ptx::shared_address(rows), Traits::kRows);
     const ptx::SharedMatrix k(ptx::shared_address(shared_.keys[Shared::stage(step_)]),
                               Traits::kKeys);
@@ -180,30 +187,19 @@ class Consumer {
     start_weighted_sum<T>(p_, v, 0, out_has_sums_, out_);
   }
 
-  WARPMAX_DEVICE RowFactors<float> finish(uint32_t item) const {
-    return finish_rows(args_, shared_.work(item), first_row(), softmax_);
+  WARPMAX_DEVICE Ending<Traits> ending_of(uint32_t item, bool ends_item) const {
+    return {args_, shared_, shared_.work(item), warp_, ends_item};
   }
 
-  WARPMAX_DEVICE void store(uint32_t item, const RowFactors<float>& final) {
-    const Work& work = shared_.work(item);
-    if constexpr (!Shared::kStagesRows) {
-      store_rows<T>(args_, work, first_row(), out_, final);
-    } else if (args_.split_sums != nullptr) {
-      store_split(args_, work, first_row(), out_);
-    } else {
-      shared_.rows[warp_].store(out_, final, args_.value_size,
-                                query_rows<T>(args_, args_.out, work, first_row()));
-    }
-  }
-
-  const KernelArgs& args_;
+  const ArgsOf<Traits>& args_;
   int bias_rows_;
   Shared& shared_;
   int warp_;
   uint32_t step_ = 0;
   uint32_t items_ = 0;  // begun so far
   bool out_has_sums_ = false;
-  OnlineSoftmax<T> softmax_;
+  OnlineSoftmax<T, true> softmax_;
+  Results<Traits> results_;
   uint32_t p_[Traits::kKeys / 4] = {};
   Fragment<float, Traits::kValueSize> out_{};
 };

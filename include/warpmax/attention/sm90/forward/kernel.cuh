@@ -7,10 +7,9 @@
 
 namespace warpmax::attention::sm90 {
 
-template <class Traits>
+template <class Traits, class Maps = MapsOf<Traits>, class Args = ArgsOf<Traits>>
 __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, Pipeline<Traits>::kResidentBlocks)
-    forward_kernel(const __grid_constant__ TensorMaps maps,
-                   const __grid_constant__ KernelArgs args) {
+    forward_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Args args) {
   using Shared = Pipeline<Traits>;
   static_assert(Shared::kResidentBlocks * (sizeof(Shared) + 1024) <= 228 * 1024);
   extern __shared__ __align__(1024) char memory[];

@@ -7,13 +7,33 @@
 #include "warpmax/attention/schedule/key_tiles.cuh"
 #include "warpmax/attention/sm90/forward/staged_rows.cuh"
 
+namespace warpmax::attention {
+struct ChunkedArgs;
+}
+
 namespace warpmax::attention::sm90 {
+
+// The traits of a pass that reads a cache, or is batch-invariant. chunked/ has its KeyLoads and its
+// Results.
+template <class Traits>
+struct Chunked : Traits {};
+
+template <class Traits>
+inline constexpr bool kIsChunked = false;
+template <class Traits>
+inline constexpr bool kIsChunked<Chunked<Traits>> = true;
+
+template <class Traits>
+using ArgsOf = std::conditional_t<kIsChunked<Traits>, ChunkedArgs, KernelArgs>;
+template <class Traits>
+using MapsOf = std::conditional_t<kIsChunked<Traits>, CacheMaps, TensorMaps>;
 
 // Flags of a step, beside those of its KeyTile.
 inline constexpr uint32_t kStartsItem = 4;
 inline constexpr uint32_t kEndsStream = 8;  // it brings only values
 inline constexpr uint32_t kOrdinaryFollows =
-    16;  // the next is in the same item, and wholly visible
+    16;                                       // the next is in the same item, and wholly visible
+inline constexpr uint32_t kStartsChunk = 32;  // a later one of a batch-invariant item
 
 template <class Traits>
 struct Pipeline {
@@ -21,8 +41,10 @@ struct Pipeline {
   static constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupThreads;
   static constexpr int kResidentBlocks = blocks_side_by_side(Traits::kHeadSize, Traits::kKeys);
   static constexpr int kResidentConsumers = kResidentBlocks * kConsumers;
-  static constexpr int kProducerRegisters = kResidentConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kResidentConsumers == 2   ? 232
+  static constexpr int kProducerRegisters = kIsChunked<Traits>        ? 56
+                                            : kResidentConsumers == 2 ? 40
+                                                                      : 32;
+  static constexpr int kConsumerRegisters = kResidentConsumers == 2   ? 252 - kProducerRegisters / 2
                                             : kResidentConsumers == 3 ? 160
                                                                       : 104;
   static_assert(kConsumers == 2 || kConsumers == 3);
@@ -45,22 +67,30 @@ struct Pipeline {
 
   static constexpr int kStages = !Traits::kGeneral && Traits::kHeadSize <= 64 ? 4 : 2;
 
-  // A second tile of queries hides an item's first load. A staged bias takes its place where there
-  // is no room for both.
-  static constexpr int kRoom = 224 * 1024 - kStages * (kKeyBytes + kValueBytes) - kQueryBytes;
-  static constexpr bool kStagesBias =
-      Traits::kGeneral && kBiasPanels > 0 && kStages* kBiasBytes <= kRoom;
-  static constexpr int kBiasRoom = kStagesBias ? kStages * kBiasBytes : 0;
-  static constexpr bool kDoublesQueries = kQueryBytes <= kRoom;
-  static constexpr bool kDoublesQueriesWithBias = kQueryBytes + kBiasRoom <= kRoom;
-  static constexpr int kSpareBytes = kDoublesQueriesWithBias
-                                         ? kQueryBytes + kBiasRoom
-                                         : larger(kDoublesQueries ? kQueryBytes : 0, kBiasRoom);
-  static_assert(kRoom >= 0);
-
   using Rows = StagedRows<typename Traits::T>;
   static constexpr int kConsumerWarps = Traits::kRows / kWarpRows;
-  static constexpr bool kStagesRows = kSpareBytes + kConsumerWarps * sizeof(Rows) <= kRoom;
+  static constexpr int kRowsBytes = kConsumerWarps * sizeof(Rows);
+
+  // A second tile of queries hides an item's first load. Some calls need an annex, which takes its
+  // place where there is no room for both. The annex holds a staged bias, or the sums of a
+  // batch-invariant item's earlier chunks, which go on in `rows`.
+  static constexpr int kRoom = 224 * 1024 - kStages * (kKeyBytes + kValueBytes) - kQueryBytes;
+  static constexpr bool kStagesBias =
+      !kIsChunked<Traits> && Traits::kGeneral && kBiasPanels > 0 && kStages* kBiasBytes <= kRoom;
+  static constexpr int kSumsBytes = Traits::kRows * Traits::kValueSize * sizeof(float);
+  static constexpr bool kParksSums = kIsChunked<Traits> && kSumsBytes <= kRoom;
+  static constexpr int kAnnexBytes = kStagesBias  ? kStages * kBiasBytes
+                                     : kParksSums ? kSumsBytes - kRowsBytes
+                                                  : 0;
+  static constexpr bool kDoublesQueries = kQueryBytes <= kRoom;
+  static constexpr bool kDoublesQueriesWithAnnex = kQueryBytes + kAnnexBytes <= kRoom;
+  static constexpr int kSpareBytes = kDoublesQueriesWithAnnex
+                                         ? kQueryBytes + kAnnexBytes
+                                         : larger(kDoublesQueries ? kQueryBytes : 0, kAnnexBytes);
+  static_assert(kRoom >= 0);
+
+  static constexpr bool kStagesRows = kSpareBytes + kRowsBytes <= kRoom;
+  static_assert(kStagesRows || !kIsChunked<Traits>);
 
   // A consumer reads an item's Work until the next item's first step is over, and the producer is
   // at most kStages steps ahead of that.
@@ -69,7 +99,7 @@ struct Pipeline {
 
   alignas(1024) char keys[kStages][kKeyBytes];
   char values[kStages][kValueBytes];
-  char queries_and_bias[kQueryBytes + kSpareBytes];
+  char queries_and_annex[kQueryBytes + kSpareBytes];
   Rows rows[kStagesRows ? kConsumerWarps : 1];
   Work items[kItemSlots];
   alignas(8) KeyTile tiles[kStages];
@@ -84,24 +114,34 @@ struct Pipeline {
   static WARPMAX_DEVICE uint32_t stage(uint32_t step) { return step % kStages; }
   static WARPMAX_DEVICE uint32_t parity(uint32_t step) { return step / kStages % 2; }
 
-  static WARPMAX_DEVICE int query_slots(bool stages_bias) {
-    return (kStagesBias && stages_bias ? kDoublesQueriesWithBias : kDoublesQueries) ? 2 : 1;
+  static WARPMAX_DEVICE bool needs_annex(const ArgsOf<Traits>& args, int bias_rows) {
+    if constexpr (kIsChunked<Traits>) return args.batch_invariant;
+    return bias_rows != 0;
   }
 
-  WARPMAX_DEVICE char* queries(uint32_t item, bool stages_bias) {
-    return queries_and_bias + (item & (query_slots(stages_bias) - 1)) * kQueryBytes;
+  static WARPMAX_DEVICE int query_slots(bool has_annex) {
+    return (kAnnexBytes > 0 && has_annex ? kDoublesQueriesWithAnnex : kDoublesQueries) ? 2 : 1;
   }
 
-  WARPMAX_DEVICE char* bias(uint32_t step) {
-    return queries_and_bias + sizeof(queries_and_bias) - kBiasRoom + stage(step) * kBiasBytes;
+  WARPMAX_DEVICE char* queries(uint32_t item, bool has_annex) {
+    return queries_and_annex + (item & (query_slots(has_annex) - 1)) * kQueryBytes;
   }
+
+  WARPMAX_DEVICE char* annex() {
+    return queries_and_annex + sizeof(queries_and_annex) - kAnnexBytes;
+  }
+  WARPMAX_DEVICE char* bias(uint32_t step) { return annex() + stage(step) * kBiasBytes; }
 
   WARPMAX_DEVICE Work& work(uint32_t item) { return items[item % kItemSlots]; }
 
-  // Where warpgroups do not wait for each other, one that never has rows leaves at once.
+  // Where warpgroups need not wait for each other, one that never has rows leaves at once.
   static WARPMAX_DEVICE int working_warps(const KernelArgs& args) {
     const bool one_serves = args.size[kQuery] * args.packed_heads.value() <= ptx::kWarpgroupRows;
-    return !kPingPongs && one_serves ? 4 : kConsumerWarps;
+    return (!kPingPongs || kIsChunked<Traits>)&&one_serves ? 4 : kConsumerWarps;
+  }
+
+  static WARPMAX_DEVICE bool ping_pongs(const KernelArgs& args) {
+    return kPingPongs && working_warps(args) == kConsumerWarps;
   }
 
   WARPMAX_DEVICE void init_barriers(int consumer_warps) {

@@ -1,7 +1,7 @@
 // The warp that finds a block's work and loads it.
 #pragma once
 
-#include "warpmax/attention/sm90/forward/pipeline.cuh"
+#include "warpmax/attention/sm90/forward/key_loads.cuh"
 #include "warpmax/attention/sm90/tensor_maps.h"
 #include "warpmax/ptx/atomic.cuh"
 
@@ -10,15 +10,17 @@ namespace warpmax::attention::sm90 {
 template <class Traits>
 class Producer {
   using Shared = Pipeline<Traits>;
+  using Args = ArgsOf<Traits>;
+  using Maps = MapsOf<Traits>;
 
  public:
-  WARPMAX_DEVICE Producer(const KernelArgs& args, const TensorMaps& maps, Shared& shared)
+  WARPMAX_DEVICE Producer(const Args& args, const Maps& maps, Shared& shared)
       : args_(args), maps_(maps), shared_(shared) {}
 
   WARPMAX_DEVICE void run() {
     next_item_ = blockIdx.x;
     if (args_.counter != nullptr) claim_next_item();
-    for (uint32_t item; (item = uniform(next_item_)) < args_.order.items();) {
+    for (uint32_t item; (item = uniform(next_item_)) < item_count(args_);) {
       Work work;
       find_split_work(args_, item, work) ? load_item(work) : claim_next_item();
     }
@@ -48,13 +50,17 @@ class Producer {
       tile = {(found.keys.length / Traits::kKeys + 1) * Traits::kKeys, KeyTile::kCutByBand};
     }
     tile.flags |= kStartsItem;
-    KeyTile next;
+    KeyTile next{};
     const auto look_ahead = [&](const Work& work) {
       const bool exists = tiles.next(args_, work, next);
+      if constexpr (Shared::kParksSums) {
+        if (args_.starts_chunk(tile.key, next.key)) next.flags |= kStartsChunk;
+      }
       if (exists && next.flags == 0) tile.flags |= kOrdinaryFollows;
       if (!exists) claim_next_item();  // the answer comes while the last step is loaded
       return exists;
     };
+    key_loads_.look_up(args_, found, tile.key);
     bool has_next = look_ahead(found);
 
     await_free(shared_.keys_free, step_ - Shared::kStages);
@@ -63,7 +69,7 @@ class Producer {
     __syncwarp();  // the other lanes read it from there, which frees their registers
 
     load_keys(work, tile);
-    const int query_slots = Shared::query_slots(maps_.bias_rows != 0);
+    const int query_slots = Shared::query_slots(has_annex());
     if (query_slots == Shared::kStages) {
       load_queries(work);
     } else {
@@ -81,6 +87,7 @@ class Producer {
 
     while (has_next) {
       tile = next;
+      key_loads_.look_up(args_, work, tile.key);
       has_next = look_ahead(work);
       await_free(shared_.keys_free, step_ - Shared::kStages);
       load_keys(work, tile);
@@ -101,12 +108,13 @@ class Producer {
     const int bias_rows = Shared::kStagesBias ? maps_.bias_rows : 0;
     const int rows =
         Shared::kHeadPanels * (Traits::kKeys + query_rows) + Shared::kBiasPanels * bias_rows;
-    if (!ptx::elected()) return;
-    shared_.tiles[stage] = tile;
-    shared_.keys_loaded[stage].arrive_expecting(rows * kRowBytes);
-    load_panels<Shared::kHeadPanels, Traits::kKeys>(
-        args_, shared_.keys_loaded[stage], shared_.keys[stage], maps_.k, key_address(work, tile));
-    if (bias_rows == 0) return;
+    if (ptx::elected()) {
+      shared_.tiles[stage] = tile;
+      shared_.keys_loaded[stage].arrive_expecting(rows * kRowBytes);
+    }
+    key_loads_.load_keys(args_, maps_, work, tile.key, shared_.keys_loaded[stage],
+                         shared_.keys[stage]);
+    if (bias_rows == 0 || !ptx::elected()) return;
     load_panels<Shared::kBiasPanels, Traits::kRows>(args_, shared_.keys_loaded[stage],
                                                     shared_.bias(step_), maps_.bias,
                                                     TokenAddress::of_bias(args_, work), tile.key);
@@ -115,8 +123,8 @@ class Producer {
   WARPMAX_DEVICE void load_queries(const Work& work) {
     if (!ptx::elected()) return;
     load_panels<Shared::kHeadPanels, Traits::kRows>(
-        args_, shared_.keys_loaded[Shared::stage(step_)],
-        shared_.queries(item_, maps_.bias_rows != 0), maps_.q, query_address(work));
+        args_, shared_.keys_loaded[Shared::stage(step_)], shared_.queries(item_, has_annex()),
+        maps_.q, query_address(work));
   }
 
   WARPMAX_DEVICE void prefetch_queries(const Work& work) const {
@@ -127,15 +135,13 @@ class Producer {
   WARPMAX_DEVICE void load_values() {
     ptx::SharedBarrier& loaded = shared_.values_loaded[Shared::stage(step_)];
     await_free(shared_.values_free, step_ - Shared::kStages);
-    if (!ptx::elected()) return;
-    loaded.arrive_expecting(item_ == 0 ? 0 : Shared::kValueBytes);
+    if (ptx::elected()) loaded.arrive_expecting(item_ == 0 ? 0 : Shared::kValueBytes);
     if (item_ == 0) return;
-    load_panels<Shared::kValuePanels, Traits::kKeys>(
-        args_, loaded, shared_.values[Shared::stage(step_)], maps_.v, pending_values_);
+    key_loads_.load_values(args_, maps_, loaded, shared_.values[Shared::stage(step_)]);
   }
 
   WARPMAX_DEVICE void finish_step(const Work& work, KeyTile tile) {
-    pending_values_ = key_address(work, tile);
+    key_loads_.finish_step(args_, work, tile.key);
     ++step_;
   }
 
@@ -143,17 +149,15 @@ class Producer {
     return TokenAddress::of(args_, work.batch, work.head, work.queries, work.first_query);
   }
 
-  WARPMAX_DEVICE TokenAddress key_address(const Work& work, KeyTile tile) const {
-    return TokenAddress::of(args_, work.batch, work.key_head, work.keys, tile.key);
-  }
+  WARPMAX_DEVICE bool has_annex() const { return Shared::needs_annex(args_, maps_.bias_rows); }
 
-  const KernelArgs& args_;
-  const TensorMaps& maps_;
+  const Args& args_;
+  const Maps& maps_;
   Shared& shared_;
   uint32_t next_item_ = 0;  // in lane 0
   uint32_t step_ = 0;
   uint32_t item_ = 0;  // how many have had their first step
-  TokenAddress pending_values_{};
+  KeyLoads<Traits> key_loads_;
 };
 
 }  // namespace warpmax::attention::sm90
