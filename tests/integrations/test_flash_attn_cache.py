@@ -15,6 +15,7 @@ from cache_cases import (
     run_alone,
 )
 
+import warpmax
 from warpmax.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from warpmax.flash_attn.flash_attn_interface import _flash_attn_varlen_forward
 
@@ -177,6 +178,14 @@ def test_varlen_with_a_block_table(device):
         out.sum().backward()
     with pytest.raises(ValueError, match=r"dropout_p got 0\.1"):
         flash_attn_varlen_func(*arguments, 0.1, block_table=table)
+
+
+def test_the_low_level_pass_fixes_its_splits(device):
+    sequences = make_sequences(device, torch.bfloat16, [7, 1], [3000, 40])
+    arguments, table = paged_varlen(sequences)
+    out = _flash_attn_varlen_forward(*arguments, 0.0, 0.125, True, block_table=table, num_splits=1)
+    alone = warpmax.attention(*(t[None] for t in sequences[0]), causal=True, batch_invariant=True)
+    assert_same_bits(out[0][:7], alone[0])
 
 
 def test_the_low_level_pass_takes_a_block_table_with_both_ends(device):

@@ -54,7 +54,8 @@ def backward(dout, q, k, v, out, lse, **options):
         ("forward", f"q k v {SCORES} return_softmax"),
         (
             "varlen_forward",
-            f"q k v {SIDES} {SCORES} return_softmax block_table leftpad_k seqused_k zero_tensors",
+            f"q k v {SIDES} {SCORES} return_softmax block_table leftpad_k seqused_k zero_tensors"
+            " num_splits",
         ),
         ("backward", f"{TENSORS} {SCORES} deterministic rng_state"),
         ("varlen_backward", f"{TENSORS} {SIDES} {SCORES} deterministic rng_state zero_tensors"),

@@ -12,11 +12,11 @@ namespace warpmax::testing {
 template <class Load>
 class LateLoads {
  public:
-  // One thread of a block calls this. False: the load is not held, and the caller issues it.
+  // One lane of a warp calls this. False: the load is not held, and the caller issues it.
   static WARPMAX_DEVICE bool hold(const Load& load) {
     const uint32_t draw = scrambled(cycles());
     Entry& entry = entry_at(draw);
-    if (draw / kEntries % 8 != 0 || atomicAdd(&entry.due, 0) != kFree) return false;
+    if (draw / kEntries % 8 != 0 || atomicCAS(&entry.due, kFree, kTaken) != kFree) return false;
     entry.load = load;
     __threadfence_block();
     atomicExch(&entry.due, (cycles() + (draw >> 19)) | (kTaken + 1));

@@ -93,6 +93,7 @@ def attend_to_pages(
     options: Arguments,
     dropout_p: float,
     leftpad_k: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The `out` and `lse` of a ragged batch whose `k` and `v` are pages."""
     if dropout_rate(dropout_p) != 0:
@@ -114,7 +115,8 @@ def attend_to_pages(
         cache_leftpad=leftpad_k,
         cu_seqlens_q=packing["cu_seqlens_q"],
     )
-    results = _attend(arguments | {"max_seqlen_q": packing["max_seqlen_q"]}, options)
+    arguments |= {"max_seqlen_q": packing["max_seqlen_q"], "batch_invariant": batch_invariant}
+    results = _attend(arguments, options)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, k, v)):
         return _WithoutDerivative.apply(results["out"], q, k, v), results["lse"]
     return results["out"], results["lse"]

@@ -20,6 +20,7 @@ from ._options import (
     check_per_sequence,
     dropout_rate,
     dropout_scaling,
+    integer,
     ragged_arguments,
     score_options,
 )
@@ -67,18 +68,23 @@ def _flash_attn_varlen_forward(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
+    num_splits: int = 0,
 ) -> _Results:
     """`_flash_attn_forward` over sequences packed end to end.
 
     A sequence's keys are those of its slot from `leftpad_k` up to `seqused_k`. Tokens in no
-    sequence get the zeros that `zero_tensors` asks for, with or without it.
+    sequence get the zeros that `zero_tensors` asks for, with or without it. With a `block_table`,
+    `num_splits` is `flash_attn_with_kvcache`'s.
     """
     window = window_size_left, window_size_right
     options = score_options(softmax_scale, causal, window, softcap, alibi_slopes)
     sides = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     packing = ragged_arguments(q, *sides, seqused_k)
+    fixes_splits = integer(num_splits, "num_splits") > 0
     if block_table is not None:
-        out, lse = attend_to_pages(q, k, v, packing, block_table, options, dropout_p, leftpad_k)
+        out, lse = attend_to_pages(
+            q, k, v, packing, block_table, options, dropout_p, leftpad_k, fixes_splits
+        )
         return out, lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
     if leftpad_k is not None:
         packing.update(_past_padding(leftpad_k, cu_seqlens_k, seqused_k))

@@ -33,6 +33,40 @@ struct PartialRows {
   }
 };
 
+struct FoldedRow {
+  WeightSum<float> total;
+  float4 sums;
+};
+
+// A whole warp calls this. It loads many splits before it folds any, as each load takes long.
+WARPMAX_DEVICE FoldedRow fold_splits(const ChunkedArgs& args, const PartialRows& rows, int column) {
+  constexpr int kAtOnce = 16;
+  const auto values_at = [&](int64_t row) {
+    return *reinterpret_cast<const float4*>(args.split_values + row * args.value_size + column);
+  };
+  const auto row_of_split = [&](int split) {
+    return rows.first_extra + smaller(split, rows.extra_splits - 1) * rows.stride;
+  };
+  WeightSum<float> total = args.split_sums[rows.first];
+  float4 sums = values_at(rows.first);
+  for (int first = 0; first < rows.extra_splits; first += kAtOnce) {
+    const WeightSum<float> own = args.split_sums[row_of_split(first + lane_index() % kAtOnce)];
+    float4 parts[kAtOnce];
+    WARPMAX_UNROLL
+    for (int n = 0; n < kAtOnce; ++n) parts[n] = values_at(row_of_split(first + n));
+    WARPMAX_UNROLL
+    for (int n = 0; n < kAtOnce; ++n) {
+      const Fold fold(total,
+                      {__shfl_sync(kAllLanes, own.max, n), __shfl_sync(kAllLanes, own.sum, n)});
+      if (first + n >= rows.extra_splits) continue;
+      total = fold.total();
+      sums = {fold.add(sums.x, parts[n].x), fold.add(sums.y, parts[n].y),
+              fold.add(sums.z, parts[n].z), fold.add(sums.w, parts[n].w)};
+    }
+  }
+  return {total, sums};
+}
+
 // A lane has four features.
 template <class T>
 WARPMAX_DEVICE void finish_row_of_out(const ChunkedArgs& args, uint32_t number) {
@@ -49,21 +83,11 @@ WARPMAX_DEVICE void finish_row_of_out(const ChunkedArgs& args, uint32_t number) 
   const PartialRows rows(args, queries, {batch, token.head, query});
   if (args.finishes_unsplit && rows.extra_splits == 0) return;
 
-  for (int column = 4 * lane_index(); column < args.value_size; column += 4 * kLanes) {
-    const auto values_at = [&](int64_t row) {
-      return *reinterpret_cast<const float4*>(args.split_values + row * args.value_size + column);
-    };
-    WeightSum<float> total = args.split_sums[rows.first];
-    float4 sums = values_at(rows.first);
-#pragma unroll 16
-    for (int split = 0; split < rows.extra_splits; ++split) {
-      const int64_t row = rows.first_extra + split * rows.stride;
-      const Fold fold(total, args.split_sums[row]);
-      const float4 part = values_at(row);
-      total = fold.total();
-      sums = {fold.add(sums.x, part.x), fold.add(sums.y, part.y), fold.add(sums.z, part.z),
-              fold.add(sums.w, part.w)};
-    }
+  // Lanes past the last feature repeat it, and write nothing.
+  for (int first_column = 0; first_column < args.value_size; first_column += 4 * kLanes) {
+    const int column = first_column + 4 * lane_index();
+    const auto [total, sums] = fold_splits(args, rows, smaller(column, args.value_size - 4));
+    if (column >= args.value_size) return;
 
     const RowResult<float> result = finish_row(args, token.head, total);
     const auto pack = [&](float low, float high) {

@@ -21,12 +21,14 @@ constexpr int choose_head_shape(const Params& params, Kernel kernel, Variant var
   if (kHeadShapes[second].head_size != kHeadShapes[first].head_size ||
       kHeadShapes[second].value_size != kHeadShapes[first].value_size)
     return first;
-  if (params.mask_differs_along(kQuery)) return second;
+  // Runs of keys have edges as the band has. Other masks may be as fine as any tile.
+  const bool has_edges = params.window.bounded() || params.ranges;
+  if (params.hide.strides.along[kQuery] != 0 || params.hide_blocks) return second;
   const auto computed_scores = [&](int shape) {
     const TileShape tile = tile_shape(kernel, shape, variant);
     const int64_t rows = params.ragged() ? params.size[kQuery] / 2 + tile.rows / 2
                                          : ceil_div(params.size[kQuery], tile.rows) * tile.rows;
-    const int64_t keys = params.size[kKey] + (params.window.bounded() ? tile.rows + tile.keys : 0);
+    const int64_t keys = params.size[kKey] + (has_edges ? tile.rows + tile.keys : 0);
     return 1.0 * rows * keys;
   };
   return computed_scores(first) > 1.15 * computed_scores(second) ? second : first;

@@ -19,9 +19,16 @@ struct RowFactors {
   }
 };
 
+// A base, as nvcc lays out arrays wrongly whose elements have a [[no_unique_address]] member.
+struct TrackedScores {
+  int largest_bits[2] = {};  // of this lane's positive scores
+  bool has_limits = false;   // both are max + headroom, positive, and not huge
+};
+struct UntrackedScores {};
+
 // kTracksLargest keeps each row's largest score apart from its maximum; see tracks_largest().
 template <class T, bool kTracksLargest = false>
-class OnlineSoftmax {
+class OnlineSoftmax : std::conditional_t<kTracksLargest, TrackedScores, UntrackedScores> {
   using Acc = Accumulator<T>;
   static constexpr bool kHalf = sizeof(T) == 2;
   // Of what runs along a whole row. In fp32, a long row's roundings would pass fp32's own bound.
@@ -37,7 +44,7 @@ class OnlineSoftmax {
                                     Rescale rescale) {
     if constexpr (kSeldomGrows) {
       const bool passes = passes_limit(args, scores, 0) | passes_limit(args, scores, 1);
-      if (!__any_sync(kAllLanes, passes | !tracked_.has_limits)) return;
+      if (!__any_sync(kAllLanes, passes | !this->has_limits)) return;
     }
     const Acc unit = args.score_unit_log2.as<Acc>();
     Acc largest[2];
@@ -46,7 +53,7 @@ class OnlineSoftmax {
     for (int r = 0; r < 2; ++r) {
       largest[r] = largest_in_row(scores, r);
       if constexpr (kTracksLargest)
-        tracked_.largest_bits[r] = max(tracked_.largest_bits[r], __float_as_int(largest[r]));
+        this->largest_bits[r] = max(this->largest_bits[r], __float_as_int(largest[r]));
       unusual |= (largest[r] > limit(args, max_[r])) | !can_fuse(max_[r], unit);
     }
     if (!__any_sync(kAllLanes, unusual)) return;
@@ -62,7 +69,7 @@ class OnlineSoftmax {
     }
     if constexpr (kTracksLargest) {
       const auto is_usual = [&](Acc max) { return can_fuse(max, unit) & (limit(args, max) > 0); };
-      tracked_.has_limits = is_usual(max_[0]) & is_usual(max_[1]);
+      this->has_limits = is_usual(max_[0]) & is_usual(max_[1]);
     }
     if (__any_sync(kAllLanes, !can_fuse(max_[0], unit) | !can_fuse(max_[1], unit))) {
       subtract_huge_maxima(scores, unit);
@@ -123,7 +130,7 @@ class OnlineSoftmax {
 
   // The row's largest score, in a call that asks for those. The whole quad calls this.
   WARPMAX_DEVICE Acc largest(const KernelArgs& args, int r) const requires kTracksLargest {
-    const float positive = quad_max(__int_as_float(tracked_.largest_bits[r]));
+    const float positive = quad_max(__int_as_float(this->largest_bits[r]));
     return (max_[r] > 0 ? positive : max_[r]) * args.score_unit.as<Acc>();
   }
 
@@ -153,8 +160,8 @@ class OnlineSoftmax {
       int& chain = largest[e / 4 % 2];
       chain = __vimax3_s32(chain, __float_as_int(scores[e]), __float_as_int(scores[e + 1]));
     }
-    tracked_.largest_bits[r] = __vimax3_s32(tracked_.largest_bits[r], largest[0], largest[1]);
-    return tracked_.largest_bits[r] > __float_as_int(max_[r] + args.headroom);
+    this->largest_bits[r] = __vimax3_s32(this->largest_bits[r], largest[0], largest[1]);
+    return this->largest_bits[r] > __float_as_int(max_[r] + args.headroom);
   }
 
   template <class Scores>
@@ -177,15 +184,8 @@ class OnlineSoftmax {
     for (int e = 0; e < Scores::kSize; ++e) scores[e] -= subtracted[row_of(e)];
   }
 
-  struct Tracked {
-    int largest_bits[2] = {};  // of this lane's positive scores
-    bool has_limits = false;   // both are max + headroom, positive, and not huge
-  };
-  struct Untracked {};
-
   Acc max_[2] = {initial_max<Acc>(), initial_max<Acc>()};
   Sum sum_[2] = {};  // of this lane's weights only
-  [[no_unique_address]] std::conditional_t<kTracksLargest, Tracked, Untracked> tracked_;
 };
 
 }  // namespace warpmax::attention

@@ -59,6 +59,20 @@ __global__ __maxnreg__(Traits::kRegisters) void backward_kernel(
   if (row.has_result()) write_grad_x(fragment, row, dot);
 }
 
+// A warp has no loads in flight while it computes, so L2 fetches its next stretch meanwhile.
+template <class Traits>
+WARPMAX_DEVICE void prefetch_stretch(const Row<Traits>& row, const typename Traits::Group& group,
+                                     int64_t tile_offset) {
+  if constexpr (Traits::kPass == Pass::kBackwardFromY && !Traits::kGeneral) {
+    constexpr int kSize = sizeof(typename Traits::Y);
+    constexpr int kKeys = Share<Traits>::kStretchKeys;
+    const int64_t key = uniform(Share<Traits>::stretch_begin(row, group)) + tile_offset;
+    if (lane_index() != 0 || !row.visible.contains(key, kKeys)) return;
+    ptx::prefetch(row.y.row + key * kSize, kKeys * kSize);
+    ptx::prefetch(row.grad_y.row + key * kSize, kKeys * kSize);
+  }
+}
+
 template <class Traits>
 __global__ __maxnreg__(Traits::kRegisters) void streaming_backward_kernel(
     const __grid_constant__ KernelArgs args) {
@@ -71,6 +85,7 @@ __global__ __maxnreg__(Traits::kRegisters) void streaming_backward_kernel(
   int64_t offset = 0;
   for (; offset < row.keys; offset += tile_keys) {
     Fragment<Traits, GradientTerms> tile(row, {row, group, offset});
+    prefetch_stretch(row, group, offset + tile_keys);
     own_dot += partial_dot(tile, row);
   }
   const Acc dot = group.total(lane_sum<group.kLanes>(static_cast<Acc>(own_dot)));

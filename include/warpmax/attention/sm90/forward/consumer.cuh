@@ -121,10 +121,10 @@ class Consumer {
     // S = options(S)
     await_product<kOverlapsProducts>(scores);
     rules.apply(scores, bias);
-    release(shared_.keys_free);
+    Shared::release(shared_.keys_free, step_);
     // Waiting for the values before the exponentials lets the weights be packed between them.
     await_product<0>(out_);
-    release(shared_.values_free);
+    Shared::release(shared_.values_free, step_);
     if (ends_sums) results_.store(ending(), out_, factors);
     out_has_sums_ = !starts_sums;
 
@@ -159,14 +159,8 @@ class Consumer {
   }
 
   WARPMAX_DEVICE KeyTile await_step() const {
-    shared_.keys_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
-    const KeyTile tile = shared_.tiles[Shared::stage(step_)];
-    return {tile.key, uniform(tile.flags)};
-  }
-
-  WARPMAX_DEVICE void release(ptx::SharedBarrier (&barriers)[Shared::kStages]) const {
-    __syncwarp();  // every lane has read the stage
-    if (ptx::elected()) barriers[Shared::stage(step_)].arrive();
+    Shared::await(shared_.keys_loaded, step_);
+    return shared_.tile_of(step_);
   }
 
   WARPMAX_DEVICE void multiply_keys(Fragment<float, Traits::kKeys>& scores) {
@@ -181,7 +175,7 @@ class Consumer {
   WARPMAX_DEVICE void multiply_values() {
     const ptx::SharedMatrix v(ptx::shared_address(shared_.values[Shared::stage(step_)]),
                               Traits::kKeys);
-    shared_.values_loaded[Shared::stage(step_)].wait(Shared::parity(step_));
+    Shared::await(shared_.values_loaded, step_);
     ptx::pin(out_.value);
     ptx::pin(p_);
     start_weighted_sum<T>(p_, v, 0, out_has_sums_, out_);

@@ -27,6 +27,10 @@ __global__ void __launch_bounds__(Pipeline<Traits>::kThreads, Pipeline<Traits>::
   if (warp < 4) {
     ptx::give_up_registers<Shared::kProducerRegisters>();
     if (warp == 0) Producer<Traits>(args, maps, shared).run();
+    if constexpr (kIsChunked<Traits>) {
+      if (warp == 1) Items<Traits>(shared).find_all(args);
+      if (warp == 2) KeyLoads<Traits>::load_all_values(args, maps, shared);
+    }
     if (Traits::kGeneral && blockIdx.x == 0 && threadIdx.x == kLanes) args.dropout.copy_seed();
   } else if (warp - 4 < Shared::working_warps(args)) {
     ptx::take_registers<Shared::kConsumerRegisters>();

@@ -5,7 +5,7 @@
 
 namespace warpmax::attention::sm90 {
 
-// The whole warp calls each of these, in their order, and has announced the bytes to `loaded`.
+// The whole warp calls each of these, in their order.
 template <class Traits>
 class KeyLoads {
   using Shared = Pipeline<Traits>;
@@ -14,6 +14,7 @@ class KeyLoads {
   // Before the stage is awaited. Only pages have to be looked up.
   WARPMAX_DEVICE void look_up(const KernelArgs&, const Work&, int) {}
 
+  // Their bytes have been announced to `loaded`.
   WARPMAX_DEVICE void load_keys(const KernelArgs& args, const TensorMaps& maps, const Work& work,
                                 int key, ptx::SharedBarrier& loaded, char* target) const {
     if (!ptx::elected()) return;
@@ -21,11 +22,13 @@ class KeyLoads {
                                                     address(args, work, key));
   }
 
-  // Those of the step before.
-  WARPMAX_DEVICE void load_values(const KernelArgs& args, const TensorMaps& maps,
-                                  ptx::SharedBarrier& loaded, char* target) const {
-    if (!ptx::elected()) return;
-    load_panels<Shared::kValuePanels, Traits::kKeys>(args, loaded, target, maps.v, pending_);
+  // Those of the step before, of which the very first step has none.
+  WARPMAX_DEVICE void load_values(const KernelArgs& args, const TensorMaps& maps, Shared& shared,
+                                  uint32_t step, bool exist) const {
+    ptx::SharedBarrier& loaded = shared.expect_values(step, exist);
+    if (!exist || !ptx::elected()) return;
+    load_panels<Shared::kValuePanels, Traits::kKeys>(
+        args, loaded, shared.values[Shared::stage(step)], maps.v, pending_);
   }
 
   WARPMAX_DEVICE void finish_step(const KernelArgs& args, const Work& work, int key) {

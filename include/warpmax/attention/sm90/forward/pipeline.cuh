@@ -13,8 +13,8 @@ struct ChunkedArgs;
 
 namespace warpmax::attention::sm90 {
 
-// The traits of a pass that reads a cache, or is batch-invariant. chunked/ has its KeyLoads and its
-// Results.
+// The traits of a pass that reads a cache, or is batch-invariant. chunked/ has its Items, KeyLoads
+// and Results.
 template <class Traits>
 struct Chunked : Traits {};
 
@@ -35,6 +35,17 @@ inline constexpr uint32_t kOrdinaryFollows =
     16;                                       // the next is in the same item, and wholly visible
 inline constexpr uint32_t kStartsChunk = 32;  // a later one of a batch-invariant item
 
+// A chunked pass gives its producer two more warps, one to find items and one to load values.
+template <int kStages>
+struct Helpers {
+  // These two alternate: each is signalled once, and then not again before the other has been.
+  ptx::SharedBarrier item_wanted;
+  ptx::SharedBarrier item_found;
+  // A ring beside keys_loaded. The warp for values frees the keys' stage as a consumer does.
+  ptx::SharedBarrier tile_known[kStages];
+  bool item_exists;
+};
+
 template <class Traits>
 struct Pipeline {
   static constexpr int kConsumers = Traits::kRows / ptx::kWarpgroupRows;  // warpgroups
@@ -52,7 +63,8 @@ struct Pipeline {
   // The kernels that do not get short or masked sequences, whose uneven steps would wait for each
   // other.
   static constexpr bool kPingPongs =
-      kResidentBlocks == 1 && (Traits::kGeneral || Traits::kHeadSize > 64 || kConsumers > 2);
+      kResidentBlocks == 1 &&
+      (Traits::kGeneral || kIsChunked<Traits> || Traits::kHeadSize > 64 || kConsumers > 2);
 
   static constexpr bool kTakesMask =
       Traits::kGeneral || plain_takes_mask(Kernel::kSm90, Traits::kValueSize);
@@ -93,9 +105,10 @@ struct Pipeline {
   static_assert(kStagesRows || !kIsChunked<Traits>);
 
   // A consumer reads an item's Work until the next item's first step is over, and the producer is
-  // at most kStages steps ahead of that.
-  static constexpr int kItemSlots = 2 * kStages;
-  static_assert(kItemSlots >= kStages + 2);
+  // at most kStages steps ahead of that. A helper writes it up to two steps before the producer
+  // would.
+  static constexpr int kItemSlots = kIsChunked<Traits> ? 4 * kStages : 2 * kStages;
+  static_assert(kItemSlots >= kStages + (kIsChunked<Traits> ? 4 : 2));
 
   alignas(1024) char keys[kStages][kKeyBytes];
   char values[kStages][kValueBytes];
@@ -110,9 +123,39 @@ struct Pipeline {
   ptx::SharedBarrier keys_free[kStages];
   ptx::SharedBarrier values_loaded[kStages];
   ptx::SharedBarrier values_free[kStages];
+  Helpers<kStages> helpers;
 
   static WARPMAX_DEVICE uint32_t stage(uint32_t step) { return step % kStages; }
   static WARPMAX_DEVICE uint32_t parity(uint32_t step) { return step / kStages % 2; }
+
+  static WARPMAX_DEVICE void await(ptx::SharedBarrier (&ring)[kStages], uint32_t step) {
+    ring[stage(step)].wait(parity(step));
+  }
+
+  // Once the warp has read all that it needs of the step's stage.
+  static WARPMAX_DEVICE void release(ptx::SharedBarrier (&ring)[kStages], uint32_t step) {
+    __syncwarp();  // every lane has
+    if (ptx::elected()) ring[stage(step)].arrive();
+  }
+
+  // One lane calls this.
+  WARPMAX_DEVICE void set_tile(uint32_t step, KeyTile tile) {
+    tiles[stage(step)] = tile;
+    if constexpr (kIsChunked<Traits>) helpers.tile_known[stage(step)].arrive();
+  }
+
+  WARPMAX_DEVICE KeyTile tile_of(uint32_t step) const {
+    const KeyTile tile = tiles[stage(step)];
+    return {tile.key, uniform(tile.flags)};
+  }
+
+  // Returns the barrier for their loads, once their stage is free.
+  WARPMAX_DEVICE ptx::SharedBarrier& expect_values(uint32_t step, bool exist) {
+    await(values_free, step - kStages);
+    ptx::SharedBarrier& loaded = values_loaded[stage(step)];
+    if (ptx::elected()) loaded.arrive_expecting(exist ? kValueBytes : 0);
+    return loaded;
+  }
 
   static WARPMAX_DEVICE bool needs_annex(const ArgsOf<Traits>& args, int bias_rows) {
     if constexpr (kIsChunked<Traits>) return args.batch_invariant;
@@ -148,8 +191,13 @@ struct Pipeline {
     for (int s = 0; s < kStages; ++s) {
       keys_loaded[s].init(1);
       values_loaded[s].init(1);
-      keys_free[s].init(consumer_warps);
+      keys_free[s].init(consumer_warps + kIsChunked<Traits>);
       values_free[s].init(consumer_warps);
+      if constexpr (kIsChunked<Traits>) helpers.tile_known[s].init(1);
+    }
+    if constexpr (kIsChunked<Traits>) {
+      helpers.item_wanted.init(1);
+      helpers.item_found.init(1);
     }
     ptx::publish_shared();
   }
