@@ -187,12 +187,11 @@ def max_logit(row_maxima: Tensor) -> Tensor:
     rows = row_maxima.detach().movedim(-2, 0)
     if rows.numel() == 0:
         return rows.new_full(rows.shape[:1], -torch.inf)
-    rows = rows.amax(-1)  # along adjacent numbers, which is several times as fast as all at once
-    if _arguments.is_dtensor(rows) and rows.dim() == 2:
+    if _arguments.is_dtensor(rows) and rows.dim() == 3:
         from ._dtensor.split import whole_along
 
-        rows = whole_along(rows, 1)  # `amax` raises on a rank that has no sequence
-    return rows.amax(list(range(1, rows.dim()))) if rows.dim() > 1 else rows
+        rows = whole_along(rows.amax(-1), 1)  # `amax` raises on a rank that has no sequence
+    return rows.amax(list(range(1, rows.dim())))
 
 
 def default_scale(q: Tensor) -> float:

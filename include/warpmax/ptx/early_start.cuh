@@ -5,7 +5,8 @@
 
 namespace warpmax::ptx {
 
-// It touches no global memory before this. The next kernel may then start early in its turn.
+// Before this it touches no global memory that a running kernel may use. The next kernel may then
+// start early in its turn.
 WARPMAX_DEVICE void await_last_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

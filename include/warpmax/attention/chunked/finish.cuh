@@ -42,18 +42,22 @@ struct FoldedRow {
 WARPMAX_DEVICE FoldedRow fold_splits(const ChunkedArgs& args, const PartialRows& rows, int column) {
   constexpr int kAtOnce = 16;
   const auto values_at = [&](int64_t row) {
-    return *reinterpret_cast<const float4*>(args.split_values + row * args.value_size + column);
+    return reinterpret_cast<const float4*>(args.split_values + row * args.value_size + column);
   };
-  const auto row_of_split = [&](int split) {
-    return rows.first_extra + smaller(split, rows.extra_splits - 1) * rows.stride;
-  };
+  const int64_t step = rows.stride * args.value_size / 4;
+  const float4* next = values_at(rows.first_extra);
+  const float4* of_first = values_at(rows.first);
+  ptx::await_last_kernel();
   WeightSum<float> total = args.split_sums[rows.first];
-  float4 sums = values_at(rows.first);
+  float4 sums = *of_first;
   for (int first = 0; first < rows.extra_splits; first += kAtOnce) {
-    const WeightSum<float> own = args.split_sums[row_of_split(first + lane_index() % kAtOnce)];
-    float4 parts[kAtOnce];
+    const int own_split = smaller(first + lane_index() % kAtOnce, rows.extra_splits - 1);
+    const WeightSum<float> own = args.split_sums[rows.first_extra + own_split * rows.stride];
+    float4 parts[kAtOnce] = {};
     WARPMAX_UNROLL
-    for (int n = 0; n < kAtOnce; ++n) parts[n] = values_at(row_of_split(first + n));
+    for (int n = 0; n < kAtOnce; ++n, next += step) {
+      if (first + n < rows.extra_splits) parts[n] = *next;
+    }
     WARPMAX_UNROLL
     for (int n = 0; n < kAtOnce; ++n) {
       const Fold fold(total,
@@ -100,15 +104,16 @@ WARPMAX_DEVICE void finish_row_of_out(const ChunkedArgs& args, uint32_t number) 
   }
 }
 
-// A warp to a row.
+// A warp to a row. It finds its first row while the main kernel ends: that has awaited the kernels
+// before it, which wrote the lengths and the schedule.
 template <class T>
 __global__ void __launch_bounds__(kFinishWarps* kLanes)
     finish_kernel(const __grid_constant__ ChunkedArgs args) {
-  ptx::await_last_kernel();
-  if (args.finishes_unsplit && item_count(args) == args.order.items()) return;
-  for (uint32_t number = blockIdx.x * kFinishWarps + warp_index(); number < args.out_rows();
-       number += gridDim.x * kFinishWarps)
+  const bool has_rows = !args.finishes_unsplit || item_count(args) > args.order.items();
+  for (uint32_t number = blockIdx.x * kFinishWarps + warp_index();
+       has_rows && number < args.out_rows(); number += gridDim.x * kFinishWarps)
     finish_row_of_out<T>(args, number);
+  ptx::await_last_kernel();  // also with no row, as the next kernel awaits only this one
 }
 
 }  // namespace warpmax::attention::chunked

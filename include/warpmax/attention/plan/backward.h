@@ -90,11 +90,7 @@ constexpr TileOrder::Sizes choose_key_order(const Params& params, const Backward
   const BackwardShape& shape =
       kBackwardShapes[shape_for(kBackwardShapes, params.head_size, params.value_size)];
   const bool grouped = params.size[kHead] > order.heads;
-  // Under ranges every query may see the first tile, as with sinks or a prompt, and few the others.
-  constexpr int kPlanesUnderRanges = 8;
-  const int uneven_planes = params.ranges ? kPlanesUnderRanges
-                            : grouped     ? shape.uneven_grouped_planes
-                                          : shape.uneven_planes;
+  const int uneven_planes = grouped ? shape.uneven_grouped_planes : shape.uneven_planes;
   // Batches that share a bias share its gradient too, which is worth more of L2.
   order.section_planes = order.batch_fastest ? smaller(2 * fitting, order.batches)
                          : uneven            ? larger<int64_t>(fitting, uneven_planes)

@@ -104,18 +104,21 @@ struct SplitTally {
             splits.extra_splits()};
   }
 
-  // The part of the call's time that the choice changes, in steps. An item takes one to start and
-  // end and more to pass on its rows' sums, the blocks end half an item apart, and a row's splits
-  // are folded one after another.
+  // The part of the call's time that the choice changes, in steps.
   WARPMAX_INLINE float cost(const ChunkedArgs& args) const {
-    constexpr float kRowSteps = 0.025F;
-    constexpr float kFoldSteps = 0.03F;
+    constexpr float kRowSteps = 0.025F;  // to pass on a row's sums; an item itself takes one
+    constexpr float kFoldSteps = 0.07F;  // a row's splits are folded one after another
+    constexpr float kFinishSteps = 2;    // where only splits give the last kernel any work
     if (extra_items > args.most_extra_items) return INFINITY;
+    // The blocks end half an item apart. That matters less where a few of them can use all of the
+    // memory's rate, as Hopper's can when they decode.
+    const float lag = args.finishes_unsplit && args.item_rows <= 64 ? 0.3F : 0.5F;
     const uint32_t chunk_steps = args.tile_keys.quotient(args.chunk_keys.value());
-    return (static_cast<float>(extra_items) + kRowSteps * extra_rows) /
-               static_cast<float>(args.resident_blocks) +
-           static_cast<float>(longest_chunks * chunk_steps) / 2 +
-           kFoldSteps * static_cast<float>(most_extra_splits);
+    const float item_steps = static_cast<float>(extra_items) + kRowSteps * extra_rows;
+    return item_steps / static_cast<float>(args.resident_blocks) +
+           lag * static_cast<float>(longest_chunks * chunk_steps) +
+           kFoldSteps * static_cast<float>(most_extra_splits) +
+           (args.finishes_unsplit && extra_items > 0 ? kFinishSteps : 0);
   }
 };
 
