@@ -148,6 +148,18 @@ def test_a_sequence_that_does_not_fit_gets_nan_and_writes_nothing(device, dtype,
     assert_same_bits(arguments["v_cache"], after[1])
 
 
+@both_kinds_of_kernel
+def test_a_sequence_with_more_queries_than_the_bound_is_refused(device, dtype):
+    sequences = make_sequences(device, dtype, [2, 5], [600, 40])
+    arguments, after = cached_call(sequences, None)
+    after[0][1] = arguments["k_cache"][1]
+    results = warpmax.attention_cached(**arguments | {"max_seqlen_q": 2}, return_lse=True)
+    fitting, refused = by_sequence(sequences, *results)
+    assert_accurate(sequences[:1], [fitting])
+    assert refused[0][:2].isnan().all()
+    assert_same_bits(arguments["k_cache"], after[0])
+
+
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_a_sequence_may_fill_its_last_slot(device, page_size):
     sequences = make_sequences(device, torch.bfloat16, [3], [64])

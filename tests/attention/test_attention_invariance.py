@@ -96,13 +96,15 @@ def test_the_size_of_the_batch_changes_nothing(device, queries, size):
     """On a GPU, the larger ones leave blocks to fold several chunks themselves."""
     keys, batches = (9000, [3, 40, 700]) if device == "cuda" else (300, [3])
     q, k, v = make_qkv(device, torch.bfloat16, 1, queries, keys, 8, 2, size)
-    want = warpmax.attention(q, k, v, **INVARIANT)
+    options = INVARIANT | {"sink": 8 + torch.randn(8, device=device), "return_lse": True}
+    wanted = warpmax.attention(q, k, v, **options)
     for batch in batches:
         many = [tokens.expand(batch, -1, -1, -1) for tokens in (q, k, v)]
         lengths = torch.full((batch,), keys, device=device)
-        assert_same_bits(warpmax.attention(*many, **INVARIANT), want.expand(batch, -1, -1, -1))
-        cached = warpmax.attention_cached(*many, lengths, **INVARIANT)
-        assert_same_bits(cached, want.expand(batch, -1, -1, -1))
+        cached = warpmax.attention_cached(*many, lengths, **options)
+        for results in (warpmax.attention(*many, **options), cached):
+            for got, want in zip(results, wanted, strict=True):
+                assert_same_bits(got, want.expand_as(got))
 
 
 def test_the_machines_settings_change_nothing(device, monkeypatch):

@@ -159,6 +159,27 @@ def test_inputs_may_require_a_gradient_and_it_compiles():
     assert_same_bits(arguments["k_cache"], after[0])
 
 
+def test_a_flat_cache_may_have_more_rows_than_the_batch(device):
+    sequences = make_sequences(device, torch.float16, [3] * 4, [300, 3, 20, 20])
+    arguments, after = call(sequences, page_size=None)
+    after[0][2:] = arguments["k_cache"][2:]
+    arguments |= {name: arguments[name][:2] for name in ("q", "k", "v", "cache_seqlens")}
+    assert_accurate(sequences[:2], attend(sequences[:2], arguments, causal=True))
+    assert_same_bits(arguments["k_cache"], after[0])
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_left_padding_that_makes_every_run_cross_a_page(backend, size):
+    padding, length = 21, 3000
+    [padded] = make_sequences(backend, torch.bfloat16, [3], [padding + length], size=size)
+    padded.k[:padding] = padded.v[:padding] = torch.nan
+    arguments, _ = call([padded])
+    first = torch.tensor([padding], dtype=torch.int32, device=backend)
+    got = flash_attn_with_kvcache(**arguments, cache_leftpad=first, causal=True, num_splits=1)
+    tokens = padded.q[None], padded.k[None, padding:], padded.v[None, padding:]
+    assert_same_bits(got, warpmax.attention(*tokens, causal=True, batch_invariant=True))
+
+
 def paged_varlen(sequences):
     given, _ = cached_call(sequences, appends=False)
     keys = [s.k for s in sequences]
@@ -213,6 +234,7 @@ def test_the_low_level_pass_takes_a_block_table_with_both_ends(device):
         ({"v": None}, ValueError, "v got None"),
         ({"q": torch.zeros(2, 4, 64)}, ValueError, "q got shape"),
         ({"block_table": [[0]]}, TypeError, "block_table got list"),
+        ({"block_table": torch.zeros(2, 1).long()}, TypeError, "block_table got torch.int64"),
         ({"num_splits": "2"}, TypeError, "num_splits got str"),
     ],
 )

@@ -80,9 +80,9 @@ def all_calls(device, dtype, check, numbers, copies):
 def corrupt_calls(device, dtype, numbers):
     """Returns each call's results, which mean nothing and may be unwritten."""
     wrong = torch.tensor([0, 50, 2**31 - 1, -7, 320, 1, -(2**31), 2099, 2112, 3], dtype=torch.int32)
-    sequences = _sequences(numbers, dtype, [1, 150, 0, 70], [2100, 1100, 9, 70], 64)
     results = []
-    for page_size in (16, None):
+    for page_size, size, options in ((16, 64, {}), (None, 64, {}), (16, 256, {"window": (99, 0)})):
+        sequences = _sequences(numbers, dtype, [1, 150, 0, 70], [2100, 1100, 9, 70], size)
         intact = cached_call(sequences, page_size)[0]
         for name in sorted({"lengths", "page_table", "cu_seqlens_q"} & intact.keys()):
             for invariant in (False, True) * 2:
@@ -92,6 +92,6 @@ def corrupt_calls(device, dtype, numbers):
                     wrong[torch.randint(len(wrong), shape)],
                     intact[name],
                 )
-                arguments = _on(device, intact | {name: spoiled})
+                arguments = _on(device, intact | options | {name: spoiled})
                 results.append(warpmax.attention_cached(**arguments, batch_invariant=invariant))
     return results

@@ -45,7 +45,7 @@ def flash_attn_with_kvcache(
         cache_batch_idx: `[B]`, int32: the cache's row for each sequence.
         cache_leftpad: `[B]`: how many slots come before each sequence's first key.
         block_table: The `page_table` of `warpmax.attention_cached`.
-        num_splits: 0 splits the keys by the call's lengths. Any count fixes the splits, as
+        num_splits: 0 splits the keys by the call's lengths. A positive count fixes the splits, as
             `batch_invariant=True` does.
 
     Example:
@@ -68,6 +68,8 @@ def flash_attn_with_kvcache(
     for name in ("q", "k_cache", "v_cache"):
         if arguments[name].dim() != 4:
             raise ValueError(f"{name} got shape {list(arguments[name].shape)}; it takes four sizes")
+    if block_table is None and cache_batch_idx is None:  # a cache may have rows to spare
+        arguments |= {name: arguments[name][: len(q)] for name in ("k_cache", "v_cache")}
     lengths = arguments["lengths"] = _lengths(cache_seqlens, arguments)
     arguments["batch_invariant"] = integer(num_splits, "num_splits") > 0
     if rotary_cos is not None or rotary_sin is not None:
@@ -172,6 +174,8 @@ def _turned(arguments: Arguments, rotation: tuple[Any, Any, bool], has_band: boo
 def _attend(arguments: Arguments, options: Arguments) -> Results:
     """As in flash-attn, a cache whose heads are no whole vectors is copied, and copied back."""
     q, caches = arguments["q"], {name: arguments[name] for name in ("k_cache", "v_cache")}
+    if (table := arguments.get("page_table")) is not None and table.dtype != torch.int32:
+        raise TypeError(f"block_table got {table.dtype}; it takes torch.int32")
     sizes = [cache.shape[-1] for cache in caches.values() if cache.dim() > 0]
     if not q.is_cuda or q.element_size() > 4 or all(s % _VECTOR_FEATURES == 0 for s in sizes):
         return attend_cached(arguments, options)

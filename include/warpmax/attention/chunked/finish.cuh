@@ -109,6 +109,7 @@ WARPMAX_DEVICE void finish_row_of_out(const ChunkedArgs& args, uint32_t number) 
 template <class T>
 __global__ void __launch_bounds__(kFinishWarps* kLanes)
     finish_kernel(const __grid_constant__ ChunkedArgs args) {
+  __threadfence();  // so that L1 holds nothing older
   const bool has_rows = !args.finishes_unsplit || item_count(args) > args.order.items();
   for (uint32_t number = blockIdx.x * kFinishWarps + warp_index();
        has_rows && number < args.out_rows(); number += gridDim.x * kFinishWarps)

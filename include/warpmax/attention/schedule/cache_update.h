@@ -27,6 +27,7 @@ class CacheUpdate {
   // Only pages that are read or written count. Those behind a window may have been given away.
   WARPMAX_INLINE bool fits(Share share) const {
     const Cache& cache = args_.cache;
+    if (has_queries_past_the_bound()) return false;
     const int first = smaller(keys_in_use(args_, queries_, keys_).begin, first_new_key());
     if (first == keys_.length) return keys_.fits;
     const int64_t last_entry = cache.page_size.quotient(keys_.start + keys_.length - 1);
@@ -67,6 +68,12 @@ class CacheUpdate {
   }
 
  private:
+  // Leaving those out would move the diagonal, and leave slots unwritten that the caller counts.
+  WARPMAX_INLINE bool has_queries_past_the_bound() const {
+    return args_.ragged() &&
+           args_.packed_queries.sequence(batch_, kMaxTokens).length > queries_.length;
+  }
+
   WARPMAX_INLINE int first_new_key() const { return keys_.length - keys_.added; }
 
   const ChunkedArgs& args_;
