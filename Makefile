@@ -63,6 +63,7 @@ benchmark: build needs-benchmark
 	$(python) -m benchmarks.attention.random_shapes $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention.masks $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.attention.split_sequence $(BENCHMARK_ARGS)
+	$(python) -m benchmarks.attention.derivatives $(BENCHMARK_ARGS)
 	$(call step,Benchmarking caches and generation)
 	$(python) -m benchmarks.attention.cache $(BENCHMARK_ARGS)
 	$(python) -m benchmarks.generation $(BENCHMARK_ARGS)

@@ -23,7 +23,9 @@ class AverageVelocity(nn.Module):
         times = torch.cat([t, t - r], -1).expand(-1, TOKENS, -1)
         x = self.embed(torch.cat([z, times], -1))
         q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).unbind(2)
-        return self.head(x + warpmax.attention(q, k, v).flatten(2))
+        with torch.autocast("cuda", torch.bfloat16, enabled=z.is_cuda):  # for the fused kernel
+            attended = warpmax.attention(q, k, v)
+        return self.head(x + attended.flatten(2))
 
 
 def main() -> None:

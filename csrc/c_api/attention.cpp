@@ -176,10 +176,6 @@ void set_compact_masks(Params& params, const Given& given) {
 }
 
 attention::Gradients gradients_of(const Params& params, const Given& given) {
-  require(given.cache_lengths == nullptr, "cache_lengths is set; a cache has no backward pass");
-  require(attention::has_scores(params),
-          "the sizes give no scores; the backward pass takes at least one");
-  require(given.lse.data != nullptr, "lse.data is null; the backward pass reads it");
   require(given.grad_bias.data == nullptr || params.bias, "grad_bias needs a bias");
   require(given.grad_sink.data == nullptr || params.sink, "grad_sink needs a sink");
   const int working = working_bytes(params.type);
@@ -191,6 +187,38 @@ attention::Gradients gradients_of(const Params& params, const Given& given) {
           rows_of(params, given.grad_bias, "grad_bias", working, Use::kRead),
           rows_of(params, given.grad_sink, "grad_sink", working, Use::kWritten),
           given.deterministic != 0};
+}
+
+attention::Gradients backward_gradients_of(const Params& params, const Given& given) {
+  require(given.cache_lengths == nullptr, "cache_lengths is set; a cache has no backward pass");
+  require(attention::has_scores(params),
+          "the sizes give no scores; the backward pass takes at least one");
+  require(given.lse.data != nullptr, "lse.data is null; the backward pass reads it");
+  return gradients_of(params, given);
+}
+
+attention::Tangents tangents_of(const ChunkedParams& params, const Given& given) {
+  require(size_of(params.type) == 2, "dtype got ", given.dtype, "; tangents take a half type");
+  require_size(larger(given.head_size, given.value_size), "the larger head size", 1,
+               attention::kMaxTangentHeadSize);
+  require(!params.is_chunked() && !params.probs && !params.row_maxima &&
+              given.grad_bias.data == nullptr,
+          "tangents take no cache, batch_invariant, probs, row_maxima or grad_bias");
+  require(attention::has_scores(params), "the sizes give no scores; tangents take at least one");
+  const auto direction = [&](const warpmax_tensor& tensor, const char* name, Axis side) {
+    return tensor.data == nullptr ? View{} : tokens_of(params, tensor, name, side, Use::kRead);
+  };
+  return {direction(given.tangent_q, "tangent_q", kQuery),
+          direction(given.tangent_k, "tangent_k", kKey),
+          direction(given.tangent_v, "tangent_v", kKey),
+          tokens_of(params, given.tangent_out, "tangent_out", kQuery, Use::kWritten),
+          rows_of(params, given.tangent_lse, "tangent_lse", sizeof(float), Use::kWritten)};
+}
+
+attention::Gradients tangent_gradients_of(const Params& params, const Given& given) {
+  if (given.grad_out.data == nullptr) return {};
+  require(!params.active().transform, "softcap is set; the gradients' tangents take none");
+  return gradients_of(params, given);
 }
 
 ChunkedParams params_of(const Given& given, bool tokens_are_a_bound = false) {
@@ -243,10 +271,30 @@ void forward(const Given& given, cudaStream_t stream, bool tokens_are_a_bound = 
 
 void backward(const Given& given, cudaStream_t stream) {
   const Params params = params_of(given);
-  const attention::Gradients grad = gradients_of(params, given);
+  const attention::Gradients grad = backward_gradients_of(params, given);
   const attention::BackwardPlan plan = make_backward_plan(params, grad, current_gpu());
   require_workspace(given, plan.workspace_bytes());
   require_success(attention::cuda_backend::backward(params, grad, plan, given.workspace, stream));
+}
+
+struct TangentCall {
+  ChunkedParams params;
+  attention::Tangents tangent;
+  attention::Gradients grad;
+  attention::TangentPlan plan;
+
+  explicit TangentCall(const Given& given)
+      : params(params_of(given)),
+        tangent(tangents_of(params, given)),
+        grad(tangent_gradients_of(params, given)),
+        plan(make_tangent_plan(params, grad, current_gpu())) {}
+};
+
+void find_tangents(const Given& given, cudaStream_t stream) {
+  const auto [params, tangent, grad, plan] = TangentCall(given);
+  require_workspace(given, plan.workspace_bytes());
+  require_success(
+      attention::cuda_backend::find_tangents(params, tangent, grad, plan, given.workspace, stream));
 }
 
 }  // namespace
@@ -272,9 +320,24 @@ warpmax_status warpmax_attention_backward_workspace(const warpmax_attention_para
     require(bytes != nullptr, "bytes is null");
     const Given given = read_params(params);
     const Params call = params_of(given);
-    const warpmax::attention::Gradients grad = gradients_of(call, given);
+    const warpmax::attention::Gradients grad = backward_gradients_of(call, given);
     *bytes = make_backward_plan(call, grad, current_gpu()).workspace_bytes();
   });
+}
+
+warpmax_status warpmax_attention_tangents_workspace(const warpmax_attention_params* params,
+                                                    size_t* bytes) {
+  using namespace warpmax::c_api;
+  return guarded([&] {
+    require(bytes != nullptr, "bytes is null");
+    *bytes = TangentCall(read_params(params)).plan.workspace_bytes();
+  });
+}
+
+warpmax_status warpmax_attention_tangents(const warpmax_attention_params* params,
+                                          cudaStream_t stream) {
+  using namespace warpmax::c_api;
+  return guarded([&] { find_tangents(read_params(params), stream); });
 }
 
 warpmax_status warpmax_attention_backward(const warpmax_attention_params* params,

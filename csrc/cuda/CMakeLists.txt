@@ -1,6 +1,6 @@
 add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/generic.cu
                                 attention/chunked.cu attention/device.cpp
-                                attention/shared_memory.cpp
+                                attention/shared_memory.cpp attention/tangents.cpp
                                 softmax/clusters.cu softmax/entry.cpp
                                 softmax/scaled_copy.cu)
 set(targets warpmax_cuda)
@@ -53,7 +53,11 @@ foreach(T IN ITEMS __half __nv_bfloat16)
   add_instance(warpmax_cuda attention/chunked.cu.in attention_chunked_${T} ON)
   add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
   add_instance(warpmax_cuda attention/short.cu.in attention_short_${T} ON)
+  set(KERNEL kSm80)
+  add_instance(warpmax_cuda attention/tangents.cu.in attention_tangents_sm80_${T} ON)
   if(hopper)
+    set(KERNEL kSm90)
+    add_instance(warpmax_sm90 attention/tangents.cu.in attention_tangents_sm90_${T} ON)
     foreach(SIZES IN ITEMS SMALL LARGE)
       foreach(name IN ITEMS sm90 backward_sm90)
         add_instance(warpmax_sm90 attention/${name}.cu.in attention_${name}_${SIZES}_${T} ON)

@@ -214,19 +214,35 @@ typedef struct warpmax_attention_params {
   /* Optional, as lse: each row's largest visible score. Not with batch_invariant or a cache. Rows
    * in no sequence are left alone. */
   warpmax_tensor row_maxima;
+
+  /* For warpmax_attention_tangents. Each is laid out as what it belongs to. */
+  warpmax_tensor tangent_q; /* these three are the direction; one that is null is zero */
+  warpmax_tensor tangent_k;
+  warpmax_tensor tangent_v;
+  warpmax_tensor tangent_out;
+  warpmax_tensor tangent_lse; /* optional */
 } warpmax_attention_params;
 
-/* Both give the workspace_bytes for these parameters on the current device. */
+/* These give the workspace_bytes for these parameters on the current device. */
 WARPMAX_API warpmax_status
 warpmax_attention_forward_workspace(const warpmax_attention_params* params, size_t* bytes);
 WARPMAX_API warpmax_status
 warpmax_attention_backward_workspace(const warpmax_attention_params* params, size_t* bytes);
+WARPMAX_API warpmax_status
+warpmax_attention_tangents_workspace(const warpmax_attention_params* params, size_t* bytes);
 
 WARPMAX_API warpmax_status warpmax_attention_forward(const warpmax_attention_params* params,
                                                      struct CUstream_st* stream);
 
 /* There must be at least one query and one key. */
 WARPMAX_API warpmax_status warpmax_attention_backward(const warpmax_attention_params* params,
+                                                      struct CUstream_st* stream);
+
+/* The forward pass, with the tangents of out and lse. If grad_out is given, then grad_q, grad_k,
+ * grad_v and grad_sink get the tangents of those gradients, with grad_out and grad_lse held fixed;
+ * that takes no softcap. It takes half types, head sizes up to 128 and at least one query and one
+ * key, and no cache, batch_invariant, probs, row_maxima or grad_bias. */
+WARPMAX_API warpmax_status warpmax_attention_tangents(const warpmax_attention_params* params,
                                                       struct CUstream_st* stream);
 
 /* The entry point that candle's early flash-attention crate links against: fp16, the default

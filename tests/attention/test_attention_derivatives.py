@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from accuracy import SEED, randn, ulp, widened
+from accuracy import SEED, randn, widened
 from attention_accuracy import dropout_factor, make_qkv
 from attention_cases import OPTIONS, every_option
+from derivative_accuracy import assert_within_the_bound
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import warpmax
 from warpmax import _reference
 from warpmax._derivatives import tiles
-from warpmax._derivatives.by_tiles import DERIVATIVE, INPUTS
+from warpmax._derivatives.attention_op import DERIVATIVE
+from warpmax._derivatives.names import INPUTS
 from warpmax._ops.attention import DROPOUT_FACTORS
 
 
@@ -67,37 +69,6 @@ def test_a_ragged_batch_against_finite_differences(device, tiling, align):
     }
     options = {"causal": True, "align": align, "softcap": 3.0, "dropout_p": 0.3}
     assert_against_differences(*of_inputs(warpmax.attention_varlen, arguments, **options))
-
-
-def derivatives(function, arguments, directions, weight):
-    """The tangents, then the gradient of their weighted sum, then a Hessian product."""
-    call, inputs = of_inputs(function, arguments)
-    directions = tuple(d.to(t.dtype) for d, t in zip(directions, inputs, strict=True))
-    weight = weight.to(inputs[0].dtype)
-    tangent = torch.func.jvp(call, inputs, directions)[1]
-    through_tangent = torch.autograd.grad(tangent, inputs, weight)
-    first = torch.autograd.grad(call(*inputs), inputs, weight, create_graph=True)
-    return tangent.detach(), *through_tangent, *torch.autograd.grad(first, inputs, directions)
-
-
-def assert_within_the_bound(arguments):
-    q, k = arguments["q"], arguments["k"]
-    scores = (len(q), q.shape[2], q.shape[1], k.shape[1])
-    factor = dropout_factor(scores, arguments.get("dropout_p", 0), q.device)
-
-    def plain(dropout_p=0.0, **given):
-        return _reference.attention(**given, dropout_factor=factor)[0]
-
-    directions = [torch.randn_like(arguments[n]).to(q.dtype) for n in INPUTS if n in arguments]
-    rest = directions, torch.randn_like(q)
-    found = derivatives(warpmax.attention, arguments, *rest)
-    exact = derivatives(plain, widened(arguments), *rest)
-    for got, want, baseline in zip(found, exact, derivatives(plain, arguments, *rest), strict=True):
-        assert got.dtype == baseline.dtype
-        # One input's share may cancel, where the terms that it sums do not.
-        largest = max(want.abs().max(), exact[0].abs().max())
-        bound = 3 * (baseline - want).nan_to_num(0, 0, 0).abs().max() + 4 * ulp(largest, q.dtype)
-        assert (got - want).abs().max() <= bound
 
 
 @pytest.mark.parametrize("name", OPTIONS)

@@ -10,6 +10,7 @@ from benchmarks import results
 NAMES = [
     "attention_cache_cuda",
     "attention_contention_cuda",
+    "attention_derivatives_cuda",
     "attention_masks_cuda",
     "attention_models_cuda",
     "attention_random_cuda",

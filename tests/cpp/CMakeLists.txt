@@ -12,7 +12,7 @@ add_executable(warpmax_tests
 target_link_libraries(warpmax_tests PRIVATE warpmax_headers GTest::gtest_main)
 if(WARPMAX_WITH_CUDA)
   target_sources(warpmax_tests PRIVATE c_api_cache_test.cpp c_api_errors_test.cpp c_api_test.cpp
-                                       c_api_vocabulary_test.cpp
+                                       c_api_tangents_test.cpp c_api_vocabulary_test.cpp
                                        released_c_api_test.cpp softmax_kernel_test.cpp)
   target_link_libraries(warpmax_tests PRIVATE warpmax warpmax_cuda)
 endif()

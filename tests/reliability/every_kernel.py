@@ -13,6 +13,7 @@ from unittest import mock
 
 import cache_family
 import softmax_family
+import tangent_family
 import torch
 from accuracy import HALF_TYPES
 from guard_bands import differentiate
@@ -257,11 +258,25 @@ def crowded_calls(device, dtype):
             launch(functools.partial(warpmax.attention, **options), grad, **qkv)
 
 
+def tangent_calls(device, dtype):
+    def tangents(function, grad, **arguments):
+        launch(tangent_family.with_tangent(function), grad, **arguments)
+
+    for sizes in tangent_family.SIZES:
+        grad, qkv = tokens(device, dtype, [1], 150, 200, 2, 1, sizes)
+        for options in tangent_family.served(loop_options(device, dtype, 150, 200, 2)):
+            tangents(functools.partial(warpmax.attention, **options), grad, **qkv)
+        offsets = torch.tensor([2, 140, 140, 141, 338]), torch.tensor([0, 150, 159, 300, 300])
+        ragged_calls(device, dtype, sizes, *offsets, tangents)
+
+
 def corrupt_offset_calls(device, dtype):
     """The results mean nothing and may be unwritten, so this is for memcheck alone."""
 
     def unchecked(function, grad, **arguments):
         differentiate(function, [grad], arguments)
+        if (grad.shape[-1],) * 2 in tangent_family.SIZES and dtype in HALF_TYPES:
+            differentiate(tangent_family.with_tangent(function), [grad], arguments)
 
     for size in (*BACKWARD_SIZES, 512):
         for wrong in ([0, 50, 2**40, -7, 320, 60, 2**31], [300, 0, 300, 0, 339, -(2**63), 999]):
@@ -318,6 +333,9 @@ GROUPS = {
     ],
     "cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "merge": [(split_sequence_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
+    "tangents": [
+        (calls, dtype) for calls in (tangent_calls, on_sm80(tangent_calls)) for dtype in HALF_TYPES
+    ],
     "crowded": [(crowded_calls, dtype) for dtype in HALF_TYPES],
     "corrupt": [
         (corrupt_offset_calls, torch.bfloat16),

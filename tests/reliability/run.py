@@ -23,9 +23,10 @@ PARTS = ["cases", "soak", "delays", "sanitizers", "stress"]
 TOOLS = ["memcheck", "initcheck", "synccheck"]
 HOPPER_GROUPS = ["crowded", "attention"]
 GROUPS = [*HOPPER_GROUPS, "attention-sm80", "short", "wide", "masks", "cache", "merge", "corrupt"]
-GROUPS += ["softmax-fp16", "softmax-bf16", "softmax-family"]
+GROUPS += ["tangents", "softmax-fp16", "softmax-bf16", "softmax-family"]
 SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "short", "wide"))]
 SOAK_GROUPS += [f"attention-{kind}" for kind in ("side-by-side", "masks", "cache", "merge")]
+SOAK_GROUPS += ["attention-tangents"]
 SOAK_GROUPS += [
     f"softmax-{kind}" for kind in ("bf16", "fp16", "wide", "family-half", "family-wide")
 ]

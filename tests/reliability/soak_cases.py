@@ -15,6 +15,7 @@ import attention_accuracy
 import cache_family
 import every_kernel
 import softmax_family
+import tangent_family
 import torch
 from accuracy import HALF_TYPES
 from every_kernel import (
@@ -225,6 +226,24 @@ def split_sequence_calls(device, dtype, check):
     merge_calls(device, dtype, check, _randn, 50 * _blocks(device) + 1)
 
 
+def tangent_calls(device, dtype, check):
+    """A block has one item here, so they need only fill the GPU."""
+
+    def tangents(function, reference, grad, arguments, _):
+        constants = {name: t for name, t in arguments.items() if name == "bias"}
+        ours, plain = (
+            tangent_family.with_tangent(functools.partial(f, **constants))
+            for f in (function, reference)
+        )
+        rest = {name: value for name, value in arguments.items() if name not in constants}
+        check(ours, plain, grad, rest)
+
+    every = tangent_family.served(loop_options(device, dtype, LONG, LONG, 4))
+    for sizes in tangent_family.SIZES:
+        for options in (every[1], every[-1]):
+            _mixed(tangents, device, dtype, sizes, options, _blocks(device) // 4, group=2)
+
+
 def race_calls(device, dtype, check):
     """Where version 0.1.0's backward pass had races."""
     # The first: a bias, and key tiles of one step.
@@ -265,6 +284,9 @@ GROUPS = {
     "attention-wide": [(_few_loops, dtype) for dtype in WIDE_TYPES],
     "attention-merge": [(split_sequence_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
     "attention-cache": [(cache_calls, dtype) for dtype in (*HALF_TYPES, *WIDE_TYPES)],
+    "attention-tangents": [
+        (calls, dtype) for calls in (tangent_calls, on_sm80(tangent_calls)) for dtype in HALF_TYPES
+    ],
     "softmax-bf16": [(softmax_calls, torch.bfloat16)],
     "softmax-fp16": [(softmax_calls, torch.float16)],
     "softmax-wide": [(softmax_calls, dtype) for dtype in WIDE_TYPES],

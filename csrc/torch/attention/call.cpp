@@ -4,6 +4,7 @@
 #include "checks.h"
 #include "cpu/attention/entry.h"
 #include "warpmax/attention/plan/bias_tiles.h"
+#include "warpmax/attention/plan/tangents.h"
 #ifdef WARPMAX_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -72,7 +73,8 @@ bool is_addressable(const Tensor& tokens) {
 }
 
 Tensor addressable(const Tensor& tokens) {
-  return is_addressable(tokens) ? tokens : copied(tokens, kernel_features(tokens));
+  if (!tokens.defined() || is_addressable(tokens)) return tokens;
+  return copied(tokens, kernel_features(tokens));
 }
 
 attention::Integers integers_of(Tensor& tensor) {
@@ -109,7 +111,7 @@ attention::HiddenBlocks hidden_blocks_of(const Values& options) {
 class PaddedResult {
  public:
   explicit PaddedResult(const Tensor& result) : result_(result), padded_(result) {
-    if (kernel_features(result) == result.size(-1)) return;
+    if (!result.defined() || kernel_features(result) == result.size(-1)) return;
     at::DimVector shape(result.sizes());
     shape.back() = kernel_features(result);
     padded_ = result.new_empty(shape);
@@ -168,6 +170,19 @@ void launch_backward(const attention::Params& params, const attention::Gradients
   }
 #endif
   attention::cpu_backend::backward(params, grad);
+}
+
+void launch_tangents([[maybe_unused]] const attention::Params& params,
+                     [[maybe_unused]] const attention::Tangents& tangent,
+                     [[maybe_unused]] const attention::Gradients& grad,
+                     [[maybe_unused]] at::Device device) {
+#ifdef WARPMAX_WITH_CUDA
+  const c10::cuda::CUDAGuard guard(device);
+  const attention::TangentPlan plan = attention::make_tangent_plan(params, grad, current_gpu());
+  check_launch(attention::cuda_backend::find_tangents(params, tangent, grad, plan,
+                                                      workspace(plan.workspace_bytes()).get(),
+                                                      c10::cuda::getCurrentCUDAStream()));
+#endif
 }
 
 }  // namespace
@@ -230,9 +245,8 @@ AttentionCall::AttentionCall(AttentionInputs inputs, Values options, at::IntArra
     params_.dropout.keep_scale = Real(options_["dropout_scale"].toDouble());
 }
 
-void AttentionCall::forward(const AttentionResults& results) {
-  const PaddedResult out(results.out);
-  params_.out = out.view();
+void AttentionCall::set_results(const AttentionResults& results, const View& out) {
+  params_.out = out;
   params_.lse = rows_of(results.lse);
   params_.lse_residual = rows_of(results.lse_residual);
   params_.probs = scores_of(results.probs);
@@ -240,6 +254,11 @@ void AttentionCall::forward(const AttentionResults& results) {
   if (params_.dropout.seed != nullptr) params_.dropout.seed_copy = results.seed_copy;
   // The kernels give no residual to tokens that are in no sequence.
   if (inputs_.ragged() && params_.lse_residual) results.lse_residual.zero_();
+}
+
+void AttentionCall::forward(const AttentionResults& results) {
+  const PaddedResult out(results.out);
+  set_results(results, out.view());
   launch_forward(params_, inputs_.q.device());
   out.finish();
 }
@@ -295,6 +314,35 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
   for (const PaddedResult* result : {&grad_q, &grad_k, &grad_v}) result->finish();
   if (!grad_bias.is_same(gradients.bias))
     gradients.bias.copy_(grad_bias.sum_to_size(gradients.bias.sizes()));
+}
+
+void AttentionCall::find_tangents(const AttentionResults& results,
+                                  const AttentionTangents& tangents,
+                                  const AttentionGradients& gradients) {
+  TORCH_CHECK_VALUE(attention::has_scores(params_),
+                    "the sizes give no scores; the tangents' kernels take at least one");
+  const Tensor along_q = addressable(tangents.q);
+  const Tensor along_k = addressable(tangents.k);
+  const Tensor along_v = addressable(tangents.v);
+  const Tensor grad_out = addressable(gradients.out);
+  const PaddedResult out(results.out);
+  const PaddedResult tangent_out(tangents.out);
+  const PaddedResult grad_q(gradients.q);
+  const PaddedResult grad_k(gradients.k);
+  const PaddedResult grad_v(gradients.v);
+  set_results(results, out.view());
+  launch_tangents(params_,
+                  {tokens_of(along_q), tokens_of(along_k), tokens_of(along_v), tangent_out.view(),
+                   rows_of(tangents.lse)},
+                  {.out = tokens_of(grad_out),
+                   .lse = rows_of(gradients.lse),
+                   .q = grad_q.view(),
+                   .k = grad_k.view(),
+                   .v = grad_v.view(),
+                   .sink = rows_of(gradients.sink)},
+                  inputs_.q.device());
+  for (const PaddedResult* result : {&out, &tangent_out, &grad_q, &grad_k, &grad_v})
+    result->finish();
 }
 
 }  // namespace warpmax::ops

@@ -33,6 +33,15 @@ struct AttentionGradients {
   Tensor sink;
 };
 
+// As in attention::Tangents. All but `out` may be undefined.
+struct AttentionTangents {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor out;
+  Tensor lse;
+};
+
 // It holds the copies that the kernels need of what they cannot address.
 class AttentionCall {
  public:
@@ -42,8 +51,13 @@ class AttentionCall {
   void forward(CacheInputs cache, const AttentionResults& results);  // k and v are the cache
   void backward(const AttentionResults& results, const AttentionGradients& gradients,
                 bool deterministic);
+  // As attention::cuda_backend::find_tangents(). All the gradients may be undefined.
+  void find_tangents(const AttentionResults& results, const AttentionTangents& tangents,
+                     const AttentionGradients& gradients);
 
  private:
+  void set_results(const AttentionResults& results, const View& out);
+
   AttentionInputs inputs_;
   Values options_;
   attention::ChunkedParams params_;

@@ -11,6 +11,7 @@
 #include "checks.h"
 #include "op.h"
 #include "row_numbers.h"
+#include "warpmax/attention/plan/tangents.h"
 
 namespace warpmax::ops {
 namespace {
@@ -36,6 +37,30 @@ void add_row_bias_gradient(const Tensor& sums, const AttentionResults& results,
   if (gradients.sink.defined()) sums.sub_(summed(gradients.sink));
 }
 
+AttentionResults allocate_results(const AttentionInputs& inputs, const Values& arguments,
+                                  RowNumbers& residual) {
+  const Tensor& q = inputs.q;
+  AttentionResults results{.out = allocate_out(q, inputs.v, arguments["out_order"])};
+  if (!arguments.flag("wants_lse")) return results;
+  results.lse = allocate_rows(q);
+  residual = RowNumbers::allocate(q, rows_shape(q), arguments);
+  results.lse_residual = residual.rows;
+  results.seed_copy = residual.seed;
+  return results;
+}
+
+// But for the bias's.
+AttentionGradients allocate_gradients(const AttentionInputs& inputs, const Values& arguments) {
+  const Tensor& q = inputs.q;
+  const auto like = [&](const Tensor& input) {
+    return allocate(q, input.sym_sizes(), q.scalar_type());
+  };
+  AttentionGradients gradients{arguments.tensor("grad_out"), arguments.tensor("grad_lse"), like(q),
+                               like(inputs.k), like(inputs.v)};
+  if (arguments.has("sink")) gradients.sink = allocate_rows(q);
+  return gradients;
+}
+
 // Ragged if the offsets are given. Gives out, then lse with its residual and probs if they are
 // wanted. `dropout_scale` multiplies what dropout keeps, in place of 1 / the keep rate used.
 template <bool kWithMaxima>
@@ -47,14 +72,8 @@ Values attention_op(const Values& arguments) {
   TORCH_CHECK_VALUE(!wants_probs || !inputs.ragged(), "a ragged batch has no probs");
   if (arguments.flag("batch_invariant")) inputs.check_may_be_invariant(arguments);
 
-  AttentionResults results{.out = allocate_out(q, inputs.v, arguments["out_order"])};
   RowNumbers residual;
-  if (arguments.flag("wants_lse")) {
-    results.lse = allocate_rows(q);
-    residual = RowNumbers::allocate(q, rows_shape(q), arguments);
-    results.lse_residual = residual.rows;
-    results.seed_copy = residual.seed;
-  }
+  AttentionResults results = allocate_results(inputs, arguments, residual);
   if (wants_probs) results.probs = allocate(q, scores, q.scalar_type());
   if constexpr (kWithMaxima) {
     TORCH_CHECK_VALUE(!arguments.flag("batch_invariant"),
@@ -90,10 +109,7 @@ Values attention_backward_op(const Values& given) {
   TORCH_CHECK_VALUE(!wants_bias || arguments.has("bias"),
                     "there is no bias to give the gradient of");
 
-  const auto like = [&](const Tensor& input) { return allocate(q, input.sym_sizes(), type); };
-  AttentionGradients gradients{arguments.tensor("grad_out"), arguments.tensor("grad_lse"), like(q),
-                               like(inputs.k), like(inputs.v)};
-  if (arguments.has("sink")) gradients.sink = allocate_rows(q);
+  AttentionGradients gradients = allocate_gradients(inputs, arguments);
   const Tensor grad_bias =
       wants_bias ? allocate(q, arguments.tensor("bias").sym_sizes(), working_type) : Tensor();
   if (!q.is_meta()) {
@@ -112,6 +128,55 @@ Values attention_backward_op(const Values& given) {
           {"grad_k", gradients.k},
           {"grad_v", gradients.v},
           {"grad_bias", grad_bias},
+          {"sink_rows", gradients.sink}};
+}
+
+void check_has_tangent_kernels(const AttentionInputs& inputs, const Values& arguments) {
+  const Tensor& q = inputs.q;
+  constexpr int64_t kMost = attention::kMaxTangentHeadSize;
+  TORCH_CHECK_VALUE(!q.is_cpu() && q.element_size() == 2 && may_lie_in(q.sym_size(-1), 1, kMost) &&
+                        may_lie_in(inputs.v.sym_size(-1), 1, kMost),
+                    "the tangents' kernels take half types on a GPU, with head sizes up to ",
+                    kMost);
+  TORCH_CHECK_VALUE(!arguments.flag("wants_probs") && !arguments.flag("batch_invariant"),
+                    "the tangents' kernels give no probs, and are not batch-invariant");
+  TORCH_CHECK_VALUE(!arguments.has("grad_out") || !arguments.has("softcap"),
+                    "the kernels for the gradients' tangents take no softcap");
+}
+
+// Gives attention's results and their tangents, along those of q, k and v; one that is absent is
+// zero. With grad_out it also gives the tangents of what the backward op would.
+Values attention_and_tangents_op(const Values& arguments) {
+  AttentionInputs inputs(arguments);
+  const Tensor q = inputs.q;
+  const c10::SymDimVector scores = inputs.check(arguments);
+  check_has_tangent_kernels(inputs, arguments);
+  const auto checked = [&](Name name, c10::SymIntArrayRef shape, at::ScalarType type) {
+    check_result(arguments.tensor(name), name.c_str(), q, shape, type);
+    return arguments.tensor(name);
+  };
+  const at::ScalarType type = q.scalar_type();
+  checked("grad_lse", rows_shape(q), at::kFloat);
+  const bool has_grads = checked("grad_out", out_shape(q, inputs.v), type).defined();
+  const AttentionTangents tangents{
+      checked("tangent_q", q.sym_sizes(), type), checked("tangent_k", inputs.k.sym_sizes(), type),
+      checked("tangent_v", inputs.v.sym_sizes(), type),
+      allocate_out(q, inputs.v, arguments["out_order"]), allocate_rows(q)};
+  RowNumbers residual;
+  const AttentionResults results = allocate_results(inputs, arguments, residual);
+  const auto gradients = has_grads ? allocate_gradients(inputs, arguments) : AttentionGradients{};
+  if (!q.is_meta()) {
+    AttentionCall(std::move(inputs), arguments, C10_AS_INTARRAYREF_SLOW(scores))
+        .find_tangents(results, tangents, gradients);
+  }
+  return {{"out", results.out},
+          {"lse", results.lse},
+          {"lse_residual", residual.result},
+          {"tangent_out", tangents.out},
+          {"tangent_lse", tangents.lse},
+          {"grad_q", gradients.q},
+          {"grad_k", gradients.k},
+          {"grad_v", gradients.v},
           {"sink_rows", gradients.sink}};
 }
 
@@ -167,6 +232,13 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
                  "bool wants_bias" +
                  both + later_options_schema(),
              {"grad_q", "grad_k", "grad_v", "grad_bias", "sink_rows"}, attention_backward_op);
+  Op::define(library, "attention_and_tangents",
+             "Tensor? tangent_q, Tensor? tangent_k, Tensor? tangent_v, Tensor? grad_out, "
+             "Tensor? grad_lse, " +
+                 forward,
+             {"out", "lse", "lse_residual", "tangent_out", "tangent_lse", "grad_q", "grad_k",
+              "grad_v", "sink_rows"},
+             attention_and_tangents_op);
 }
 
 }  // namespace warpmax::ops

@@ -8,6 +8,7 @@
 #include "warpmax/attention/plan/dropout_mask.h"
 #include "warpmax/attention/plan/forward.h"
 #include "warpmax/attention/plan/merge.h"
+#include "warpmax/attention/plan/tangents.h"
 
 namespace warpmax::attention::cuda_backend {
 
@@ -29,6 +30,11 @@ cudaError_t forward(const ChunkedParams& params, const ChunkedPlan& plan, void* 
 // and has_scores().
 cudaError_t backward(const Params& params, const Gradients& grad, const BackwardPlan& plan,
                      void* workspace, cudaStream_t stream);
+
+// The same holds for the tangents. It writes the forward pass's results and their tangents. With
+// `grad.out`, it also writes the tangents of the gradients of q, k, v and the sink in their places.
+cudaError_t find_tangents(const Params& params, const Tangents& tangent, const Gradients& grad,
+                          const TangentPlan& plan, void* workspace, cudaStream_t stream);
 
 // For a mask with a seed, and at least one score.
 cudaError_t write(const DropoutMask& mask, cudaStream_t stream);

@@ -1,4 +1,4 @@
-"""Attention's derivatives. The kernels give the usual gradients, and `by_tiles` all else.
+"""Attention's derivatives. The extension gives the usual gradients, and `attention_op` all else.
 
 Each derivative of that op is a sum of further calls of it. The backward op is differentiated as a
 function of attention's inputs alone, and not through the rounded `out` and `lse` that it reads.
@@ -11,23 +11,20 @@ from torch import Tensor
 from .._ops.attention import AND_MAXIMA, ATTENTION, BACKWARD
 from .._ops.op import Results
 from .._ops.options import Arguments
-from . import autograd
-from .by_tiles import (
-    DERIVATIVE,
+from . import autograd, one_pass
+from .attention_op import DERIVATIVE, Derivative, sink_per_row, stacked, unstacked
+from .names import (
     DIRECTIONS,
     GRADS,
+    INPUT_OF_GRADIENT,
     INPUTS,
     OUTPUTS,
-    Derivative,
     Tensors,
     among,
-    stacked,
-    unstacked,
     with_prefix,
 )
 
 _FIRST = ATTENTION.native.derivative
-_INPUT_OF = dict(zip(BACKWARD.results, ("q", "k", "v", "bias", "sink"), strict=True))
 
 
 def _summed(parts: Sequence[Tensors]) -> Tensors:
@@ -39,12 +36,6 @@ def _summed(parts: Sequence[Tensors]) -> Tensors:
 
 def _names(wanted: Sequence[str], prefix: str) -> list[str]:
     return [name.removeprefix(prefix) for name in wanted if name.startswith(prefix)]
-
-
-def _sink_per_row(tensors: Arguments, q: Tensor) -> Arguments:
-    if "sink" not in tensors:
-        return tensors
-    return tensors | {"sink": tensors["sink"][:, None].expand(*q.shape[:-3], -1, q.shape[-3])}
 
 
 def sum_per_head(rows: Tensor) -> Tensor:
@@ -104,7 +95,7 @@ class _OfAttention:
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
         parts = [_FIRST.gradients(kept, grads, wanted)] if among(grads, _FIRST.results) else []
         if "probs" in grads or "alibi_slopes" in wanted:
-            point = Derivative.of(_sink_per_row(kept, kept["q"])).point
+            point = Derivative.of(sink_per_row(kept, kept["q"])).point
             of_probs = Derivative(point, among(grads, ["probs"]), []).find(wanted)
             slopes = [name for name in wanted if name == "alibi_slopes"]
             of_others = Derivative(point, among(grads, _FIRST.results), []).find(slopes)
@@ -113,8 +104,8 @@ class _OfAttention:
 
     def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
         q = arguments["q"]
-        direction = among(_sink_per_row(tangents, q), INPUTS)
-        derivative = Derivative(_sink_per_row(arguments, q), {}, [direction])
+        direction = among(sink_per_row(tangents, q), INPUTS)
+        derivative = Derivative(sink_per_row(arguments, q), {}, [direction])
         return derivative.find(list(among(results, OUTPUTS)))
 
 
@@ -125,19 +116,19 @@ class _OfBackward:
         return {name: value for name, value in arguments.items() if name not in OUTPUTS}
 
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments:
-        renamed = {_INPUT_OF[name]: grad for name, grad in grads.items()}
-        found = _OfDerivative().gradients(_sink_per_row(kept, kept["q"]), renamed, wanted)
+        renamed = {INPUT_OF_GRADIENT[name]: grad for name, grad in grads.items()}
+        found = _OfDerivative().gradients(sink_per_row(kept, kept["q"]), renamed, wanted)
         return _sink_per_head(found)
 
     def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results:
-        q, renamed = arguments["q"], {_INPUT_OF[name]: t for name, t in results.items()}
+        q, renamed = arguments["q"], {INPUT_OF_GRADIENT[name]: t for name, t in results.items()}
         found = _OfDerivative().tangents(
-            _sink_per_row(arguments, q), renamed, _sink_per_row(tangents, q)
+            sink_per_row(arguments, q), renamed, sink_per_row(tangents, q)
         )
-        return {name: found[of] for name, of in _INPUT_OF.items() if of in found}
+        return {name: found[of] for name, of in INPUT_OF_GRADIENT.items() if of in found}
 
 
-autograd.register(ATTENTION, _OfAttention())
+autograd.register(ATTENTION, _OfAttention(), one_pass.with_tangents)
 autograd.register(AND_MAXIMA, _OfAttention())
 autograd.register(BACKWARD, _OfBackward())
 autograd.register(DERIVATIVE, _OfDerivative())

@@ -11,6 +11,7 @@ PyTorch's own ops.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -35,6 +36,17 @@ class Rule(Protocol):
     def gradients(self, kept: Arguments, grads: Results, wanted: list[str]) -> Arguments: ...
 
     def tangents(self, arguments: Arguments, results: Results, tangents: Arguments) -> Results: ...
+
+
+@dataclass
+class _Call:
+    """A Function's first argument."""
+
+    results: Callable[[Sequence[Any]], Any]  # from the op's arguments in order
+    tangents: Results | None = None  # if they are known
+
+
+_functions: dict[str, Any] = {}  # by their op's name
 
 
 def is_transformed() -> bool:
@@ -76,9 +88,26 @@ def register_twin(op: Signature, twin: Callable[[Arguments], Results]) -> None:
     library.impl(op.overload, by_position, "FuncTorchBatched")
 
 
-def register(op: Signature, rule: Rule) -> None:
-    def forward(call: Any, *values: Any) -> Any:
-        return call(values)
+def _apply(op: Signature, call: _Call, values: Sequence[Any]) -> Any:
+    with enable_single_level_autograd_function():
+        return _functions[op.name].apply(call, *values)
+
+
+def record(
+    op: Signature, arguments: Arguments, results: Results, tangents: Results | None = None
+) -> Results:
+    """Within an autograd kernel: gives the op's node to results that another op has found."""
+    call = _Call(lambda _: tuple(map(results.get, op.results)), tangents)
+    return op.named_results(_apply(op, call, op.in_order(arguments)))
+
+
+def register(
+    op: Signature, rule: Rule, with_tangents: Callable[[Arguments], Results | None] | None = None
+) -> None:
+    """In forward mode, `with_tangents` may take the call instead."""
+
+    def forward(call: _Call, *values: Any) -> Any:
+        return call.results(values)
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         arguments, results = op.named(inputs[1:]), op.named_results(output)
@@ -89,6 +118,7 @@ def register(op: Signature, rule: Rule) -> None:
         if native.in_forward_mode():
             tensors, others = _parted(arguments)
             ctx.for_tangents = list(tensors), others, list(results)
+            ctx.known_tangents = inputs[0].tangents
             ctx.save_for_forward(*tensors.values(), *results.values())
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(t for name, t in results.items() if name not in rule.results))
@@ -109,7 +139,8 @@ def register(op: Signature, rule: Rule) -> None:
             )
             arguments = others | dict(zip(tensor_names, primals, strict=False))
             results = dict(zip(result_names, primals, strict=True))
-            found = rule.tangents(arguments, results, op.named(tangents))
+            found, ctx.known_tangents = ctx.known_tangents, None  # the node must not keep them
+            found = found or rule.tangents(arguments, results, op.named(tangents))
             return tuple(
                 found[name].to(results[name].dtype) if name in found and name in results else None
                 for name in op.results
@@ -119,19 +150,21 @@ def register(op: Signature, rule: Rule) -> None:
     methods: dict[str, Any] = {f.__name__: staticmethod(f) for f in functions}
     # Compiled autograd asks every Function for this.
     methods["_compiled_autograd_key"] = staticmethod(torch.autograd.Function._compiled_autograd_key)
-    function: Any = type(f"warpmax_{op.name}", (_SingleLevelFunction,), methods)
+    _functions[op.name] = type(f"warpmax_{op.name}", (_SingleLevelFunction,), methods)
 
     def kernel(keys: Any, *values: Any) -> Any:
         if not _needs_derivative(values):
             return _below_autograd(op, keys, values)
         reverse, tangents = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+        may_be_dual = tangents and native.in_forward_mode()
+        if may_be_dual and with_tangents and (found := with_tangents(op.named(values))):
+            return tuple(map(found.get, op.results))
 
         def call(values: Sequence[Any]) -> Any:
             # A Function turns both off, and the outer levels of `torch.func` need them.
             with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(tangents):
                 return _below_autograd(op, keys, values)
 
-        with enable_single_level_autograd_function():
-            return function.apply(call, *values)
+        return _apply(op, _Call(call), values)
 
     library.impl(op.overload, kernel, "Autograd", with_keyset=True)

@@ -1,92 +1,19 @@
-"""The op for attention's derivatives that have no kernel. It runs PyTorch's ops, tile by tile.
+"""Attention's derivatives that have no kernel, by PyTorch's ops, tile by tile."""
 
-Let `D` be the derivative of attention's outputs along some directions of its inputs, or along
-none the outputs themselves. The op gives `D` under the outputs' names, and the gradient of
-`sum(grads * D)` under the inputs' names. Its sink has one number for each row.
-"""
-
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _reference
 from .._arguments import working_type
-from .._ops import python_op, vmap
-from .._ops.attention import ATTENTION, DROPOUT_FACTORS
+from .._ops import python_op
+from .._ops.attention import DROPOUT_FACTORS
 from .._ops.options import OPTIONS, Arguments
+from .names import INPUTS, OUTPUTS, Tensors, among
 from .tiles import Tile, tiles_of
 
-Tensors = dict[str, Tensor]
-
-INPUTS = ("q", "k", "v", "bias", "alibi_slopes", "sink")
-OUTPUTS = ("out", "lse", "probs")
-# The op's arguments are named for an output or an input, after one of these. The directions are
-# stacked, so that one schema serves every order.
-GRADS, DIRECTIONS = "grad_", "along_"
 _SCORE_RULES = [name for name in OPTIONS if name not in ("hide", "ranges", "hide_blocks")]
-
-
-def with_prefix(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def among(arguments: Arguments, names: Sequence[str], prefix: str = "") -> Arguments:
-    return {name: arguments[prefix + name] for name in names if prefix + name in arguments}
-
-
-def stacked(directions: Sequence[Tensors]) -> Tensors:
-    """As the op's arguments. What a direction lacks is zero."""
-    if len(directions) == 1:
-        return {DIRECTIONS + name: tensor[None] for name, tensor in directions[0].items()}
-    like = {name: tensor for direction in directions for name, tensor in direction.items()}
-    return {
-        DIRECTIONS + name: torch.stack([d.get(name, torch.zeros_like(t)) for d in directions])
-        for name, t in like.items()
-    }
-
-
-def unstacked(arguments: Arguments) -> list[Tensors]:
-    stacks = among(arguments, INPUTS, DIRECTIONS)
-    return [dict(zip(stacks, each, strict=True)) for each in zip(*stacks.values(), strict=True)]
-
-
-class Derivative(NamedTuple):
-    point: Arguments  # attention's own arguments
-    grads: Tensors
-    directions: Sequence[Tensors]
-
-    @classmethod
-    def of(cls, arguments: Arguments) -> "Derivative":
-        point = among(arguments, [*ATTENTION.defaults, "lse_residual"])
-        return cls(point, among(arguments, OUTPUTS, GRADS), unstacked(arguments))
-
-    def find(self, wanted: Sequence[str]) -> Tensors:
-        """In the working precision. What is known to be zero is left out."""
-        wanted = [name for name in wanted if self.grads or name in OUTPUTS]
-        if not wanted or not all(self.directions):
-            return {}
-        arguments = self.point | with_prefix(GRADS, self.grads) | {"wanted": " ".join(wanted)}
-        return DERIVATIVE.dispatch(arguments | stacked(self.directions))
-
-
-def _zero_results(arguments: Arguments) -> Tensors:
-    q, k, v = arguments["q"], arguments["k"], arguments["v"]
-    rows = (*q.shape[:-3], q.shape[-2], q.shape[-3])
-    shapes = {"out": (*q.shape[:-1], v.shape[-1]), "lse": rows, "probs": (*rows, k.shape[-3])}
-    shapes |= {name: tensor.shape for name, tensor in among(arguments, INPUTS).items()}
-    work = working_type(q)
-    return {name: q.new_zeros(shapes[name], dtype=work) for name in arguments["wanted"].split()}
-
-
-def _seed(point: Arguments) -> Tensor:
-    """A backward pass finds it in front of the rows of a flat `lse_residual`."""
-    residual = point.get("lse_residual")
-    if residual is None or residual.dim() != 1:
-        return point["seed"]
-    return residual[: 8 // residual.element_size()].clone().view(torch.int64)[0]
 
 
 def _attend(point: Arguments, tile: Tile, inputs: Tensors, outputs: set[str]) -> Tensors:
@@ -109,7 +36,7 @@ def _attend(point: Arguments, tile: Tile, inputs: Tensors, outputs: set[str]) ->
     probs = _reference.probabilities(score, sink)
     if has_dropout:
         place = {"first": [part.start for part in tile.scores], "size": list(probs.shape)}
-        drawn = DROPOUT_FACTORS.dispatch(point | place | {"seed": _seed(point), "dtype": q.dtype})
+        drawn = DROPOUT_FACTORS.dispatch(point | place | {"dtype": q.dtype})
         probs = probs * drawn["factors"]
     found = {"probs": probs}
     if "out" in outputs:
@@ -144,39 +71,29 @@ def _along(outputs: Tensors, inputs: Tensors, direction: Tensors) -> Tensors:
     return _gradients(gradients, grads, direction)
 
 
-def _of_tile(call: Derivative, tile: Tile, wanted: list[str], work: torch.dtype) -> Tensors:
+def _of_tile(
+    tile: Tile, point: Arguments, grads: Tensors, directions: Sequence[Tensors], wanted: list[str]
+) -> Tensors:
+    work = working_type(point["q"])
+
     def parts(tensors: Tensors) -> Tensors:
         return {n: tile.part(n, t.detach()).to(work, copy=True) for n, t in tensors.items()}
 
-    inputs = parts(among(call.point, INPUTS))
-    varied = {*wanted, *(name for direction in call.directions for name in direction)}
+    inputs = parts(among(point, INPUTS))
+    varied = {*wanted, *(name for direction in directions for name in direction)}
     for name, tensor in inputs.items():
         tensor.requires_grad_(name in varied)
-    outputs = _attend(call.point, tile, inputs, {*call.grads, *wanted} & {*OUTPUTS})
-    for direction in call.directions:
+    outputs = _attend(point, tile, inputs, {*grads, *wanted} & {*OUTPUTS})
+    for direction in directions:
         outputs = _along(outputs, inputs, parts(direction))
-    gradients = _gradients(outputs, among(inputs, wanted), parts(call.grads), again=False)
+    gradients = _gradients(outputs, among(inputs, wanted), parts(grads), again=False)
     return {name: tensor.detach() for name, tensor in among(outputs | gradients, wanted).items()}
 
 
-def _run(arguments: Arguments) -> Tensors:
-    call, sums = Derivative.of(arguments), _zero_results(arguments)
-    work = next(iter(sums.values())).dtype
-    for tile in tiles_of(arguments):
-        with python_op.own_graph(arguments["q"].device):
-            found = _of_tile(call, tile, list(sums), work)
+def add_to(sums: Tensors, point: Arguments, grads: Tensors, directions: Sequence[Tensors]) -> None:
+    """Those results of `attention_op.py` that `sums` names."""
+    for tile in tiles_of(point):
+        with python_op.own_graph(point["q"].device):
+            found = _of_tile(tile, point, grads, directions, list(sums))
         for name, tensor in found.items():
             tile.part(name, sums[name]).add_(tensor)
-    return sums
-
-
-_TENSORS = [GRADS + name for name in OUTPUTS] + [DIRECTIONS + name for name in INPUTS]
-DERIVATIVE = python_op.define(
-    "attention_derivative",
-    {"wanted": "str"} | dict.fromkeys([*_TENSORS, "lse_residual"], "Tensor?"),
-    ATTENTION,
-    (*OUTPUTS, *INPUTS),
-    _run,
-    _zero_results,
-)
-vmap.register(DERIVATIVE, functools.partial(vmap.by_loop, DERIVATIVE))

@@ -15,6 +15,7 @@ from .options import LAYOUTS, Arguments
 
 ATTENTION = Op("attention")
 AND_MAXIMA = Op("attention_and_maxima")
+AND_TANGENTS = Op("attention_and_tangents")
 BACKWARD = Op("attention_backward")
 DROPOUT_FACTORS = Op("attention_dropout_factors")
 MERGE = Op("attention_merge_")
@@ -83,4 +84,7 @@ for _op in (ATTENTION, AND_MAXIMA):
     )
 register_flop_formula(torch.ops.warpmax.attention_backward, get_raw=True)(
     functools.partial(_flops, BACKWARD, 3, 2)
+)
+register_flop_formula(torch.ops.warpmax.attention_and_tangents, get_raw=True)(
+    functools.partial(_flops, AND_TANGENTS, 3, 3)
 )
