@@ -89,6 +89,20 @@ def test_masks_that_hide_tiles(backend, no_tiles, size):
     check(qkv | {"ranges": random_ranges(random.Random(0), (2, 4, 400), 650).to(backend)})
 
 
+def test_an_additive_mask_that_is_large_enough_to_hide_tiles(backend, no_tiles):
+    bias = torch.full((1030, 1030), torch.finfo(torch.bfloat16).min, device=backend).triu(1)
+    bias[:200, -300:] = -torch.inf
+    check(tokens(backend, torch.bfloat16, 16, 1030, 1030, 4, 2, 16) | {"bias": bias.bfloat16()})
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_tokens_that_share_a_large_part(backend, no_tiles, dtype, name):
+    """The sums that the derivatives subtract from each other are then large too."""
+    qkv = tokens(backend, dtype, 1, 300, 700)
+    check(qkv | {name: qkv[name] + 4 * qkv[name][:, :1]})
+
+
 def test_a_row_of_huge_scores_is_an_average(backend, no_tiles):
     bias = torch.zeros(70, 90, device=backend)
     bias[1], bias[2] = -torch.inf, torch.finfo(torch.bfloat16).min
@@ -159,6 +173,15 @@ def test_a_jvp_is_one_kernel(backend):
         torch.cuda.synchronize()
     (name,) = (event.name for event in profiler.events() if "warpmax::attention::" in event.name)
     assert "tangents::forward_kernel" in name
+
+
+@pytest.mark.parametrize("flag", ["batch_invariant", "return_probs", "return_max_logit"])
+def test_results_that_only_the_ordinary_pass_gives(backend, flag):
+    qkv = tuple(tokens(backend, torch.bfloat16, 1, 150, 150).values())
+    attend = functools.partial(warpmax.attention, return_lse=True, **{flag: True})
+    results, tangents = torch.func.jvp(attend, qkv, qkv)
+    assert all(map(torch.equal, results, attend(*qkv)))
+    assert_near(tangents[:1], torch.func.jvp(warpmax.attention, qkv, qkv)[1:])
 
 
 def test_the_results_graph_leaves_out_the_tangents(backend):

@@ -26,6 +26,8 @@ from .._ops.options import Arguments
 
 library = torch.library.Library("warpmax", "IMPL")
 
+Twin = Callable[[Arguments], Results]
+
 
 class Rule(Protocol):
     @property
@@ -75,7 +77,7 @@ def _needs_derivative(values: Sequence[Any]) -> bool:
     return reverse or native.in_forward_mode()
 
 
-def register_twin(op: Signature, twin: Callable[[Arguments], Results]) -> None:
+def register_twin(op: Signature, twin: Twin, under_vmap: Twin | None = None) -> None:
     """Where its derivative may be taken, and under vmap, the op gives way to differentiable ops."""
     by_position = op.by_position(twin)
 
@@ -85,7 +87,7 @@ def register_twin(op: Signature, twin: Callable[[Arguments], Results]) -> None:
         return _below_autograd(op, keys, values)
 
     library.impl(op.overload, kernel, "Autograd", with_keyset=True)
-    library.impl(op.overload, by_position, "FuncTorchBatched")
+    library.impl(op.overload, op.by_position(under_vmap or twin), "FuncTorchBatched")
 
 
 def _apply(op: Signature, call: _Call, values: Sequence[Any]) -> Any:

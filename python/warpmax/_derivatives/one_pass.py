@@ -61,9 +61,4 @@ def _in_two_passes(arguments: Arguments) -> Results:
     return ATTENTION.dispatch(point) | with_prefix(TANGENTS, _along(point, direction).find(RESULTS))
 
 
-autograd.library.impl(
-    AND_TANGENTS.overload, AND_TANGENTS.by_position(_at_an_outer_level), "Autograd"
-)
-autograd.library.impl(
-    AND_TANGENTS.overload, AND_TANGENTS.by_position(_in_two_passes), "FuncTorchBatched"
-)
+autograd.register_twin(AND_TANGENTS, _at_an_outer_level, _in_two_passes)
