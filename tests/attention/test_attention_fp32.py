@@ -27,6 +27,15 @@ def test_lengths_around_tile_edges(device, size, length):
             check_gradients(*qkv, **options)
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(8, 24), (40, 16), (72, 104), (248, 136)])
+@pytest.mark.parametrize(("queries", "keys"), [(69, 81), (97, 112), (20, 40), (197, 225)])
+def test_products_that_leave_out_their_padding(device, size, value_size, queries, keys):
+    qkv = fp32_qkv(device, 2, queries, keys, 4, 2, size=size, value_size=value_size)
+    for options in ({}, every_option(device, torch.float32, 2, 4, queries, keys)):
+        check_attention(*qkv, **options)
+        check_gradients(*qkv, **options)
+
+
 @pytest.mark.cuda
 @each_size
 @pytest.mark.parametrize(
@@ -53,8 +62,11 @@ def test_tiny_queries_against_huge_keys(device, power):
 
 
 @pytest.mark.parametrize("power", [-110, 110])
-def test_values_and_gradients_near_the_ends_of_the_range(device, power):
-    q, k, v = fp32_qkv(device, 1, 70, 300)
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(70, 300, 64), (30, 50, 64), (200, 200, 128)]
+)
+def test_values_and_gradients_near_the_ends_of_the_range(device, power, queries, keys, size):
+    q, k, v = fp32_qkv(device, 1, queries, keys, size=size)
     v, grad = v * 2.0**power, torch.randn_like(q) * 2.0**-power
     assert_attention((warpmax.attention(q, k, v), None, None), q, k, v)
     got = gradients(lambda **qkv: [warpmax.attention(**qkv)], [grad], q=q, k=k, v=v)
@@ -81,10 +93,13 @@ def test_the_largest_number_and_infinities(device):
     assert torch.equal(warpmax.attention(q, k, v), want)
 
 
-def test_peaked_rows(device):
-    q, k, v = fp32_qkv(device, 1, 100, 1500)
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(100, 1500, 64), (50, 60, 64), (200, 700, 128)]
+)
+def test_peaked_rows(device, queries, keys, size):
+    q, k, v = fp32_qkv(device, 1, queries, keys, size=size)
     check_attention(q, k, v, scale=4.0)
-    check_gradients(q, k, v, scale=4.0, bias=randn(1500, device=device))
+    check_gradients(q, k, v, scale=4.0, bias=randn(keys, device=device))
 
 
 @pytest.mark.parametrize(("batch", "length"), [(2, 100), (70, 100), (70, 49)])

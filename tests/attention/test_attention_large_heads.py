@@ -24,7 +24,7 @@ def test_sizes(backend, dtype, size, value_size):
     check_gradients(*qkv, through_lse=True, **options)
 
 
-@pytest.mark.parametrize("length", [2, 15, 17, 33, 129])
+@pytest.mark.parametrize("length", [2, 15, 17, 33, 63, 65, 129])
 def test_lengths_around_tile_edges(backend, length):
     for queries, keys in ((length, 50), (50, length)):
         qkv = make_qkv(backend, torch.bfloat16, 1, queries, keys, size=512)

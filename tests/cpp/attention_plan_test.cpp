@@ -374,6 +374,35 @@ TEST(AttentionPlan, Fp32TakesTheTunedKernelsIfItsRowsAreVectors) {
   }
 }
 
+TEST(AttentionPlan, Fp32TakesTheLargerTileForLongSequencesOnHopper) {
+  Params params = dense(2, 8, 8, 2048, 2048);
+  params.type = DType::kFloat32;
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).tile.keys, 64);
+  EXPECT_EQ(make_backward_plan(params, {}, Device{}).tile.keys, 32);
+  params.size[kQuery] = 100;
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).tile.keys, 32);
+}
+
+TEST(AttentionPlan, Fp32TakesTheShortBackwardKernelForSmallHeadsAndGroups) {
+  Params params = dense(4096, 8, 8, 49, 49);
+  params.type = DType::kFloat32;
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).kernel, Kernel::kFp32);
+  params.head_size = params.value_size = 64;
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).kernel, Kernel::kShort);
+  params.key_heads = 1;
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).kernel, Kernel::kFp32);
+}
+
+TEST(AttentionPlan, Fp32AddsToAWidelySharedBiasGradientOnlyInFp64) {
+  char data[8] = {};
+  Params params = dense(200, 8, 8, 100, 100);
+  params.type = DType::kFloat32;
+  Gradients grad{.bias = {data, {{0, 80000, 800, 8}}}};
+  EXPECT_GT(make_backward_plan(params, grad, kHopper).dbias_splits, 0);
+  grad.bias_is_fp64 = true;
+  EXPECT_EQ(make_backward_plan(params, grad, kHopper).dbias_splits, 0);
+}
+
 TEST(AttentionPlan, Fp32SumsDqInFp64OnlyOverManyKeys) {
   Params params = dense(1, 8, 8, 100, 4096);
   params.type = DType::kFloat32;
@@ -408,7 +437,9 @@ TEST(AttentionPlan, LargeValuesTakeAPassForEachRun) {
   EXPECT_EQ(value_pass(params, 256).value_size, 64);
   EXPECT_EQ(make_plan(params, kHopper).kernel, Kernel::kSm90);
   EXPECT_EQ(make_backward_plan(params, {}, kHopper).kernel, Kernel::kSm80);
-  EXPECT_EQ(make_backward_plan(params, {}, kHopper).tile.keys, 32);
+  EXPECT_EQ(make_backward_plan(params, {}, kHopper).tile.keys, 64);
+  const BackwardPlan partners = make_backward_plan(params, {}, kHopper);
+  EXPECT_EQ(partners.blocks, 2 * partners.key_order.items());
   EXPECT_EQ(make_backward_plan(params, {}, Device{}).tile.keys, 16);
 }
 

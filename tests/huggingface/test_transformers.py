@@ -38,7 +38,7 @@ def test_logits_and_gradients(device, attention_calls, kind, padding):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "t5"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma4_text", "gpt_oss", "t5"])
 def test_bf16_is_as_accurate_as_eager(backend, attention_calls, kind, autocast):
     inputs = batch(backend, "right", tokens=150)
     if kind == "t5":

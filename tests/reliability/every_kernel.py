@@ -178,6 +178,8 @@ def attention_calls(device, dtype):
     ragged_calls(device, dtype, (64, 64), *offsets, longest=(2, 2900))  # chunks of a ragged batch
     grad, qkv = tokens(device, dtype, [1], 20, 9000, 1, 1, (136, 136))  # fp32 sums dQ in fp64
     launch(warpmax.attention, grad, **qkv)
+    if dtype == torch.float32:  # its larger tile
+        dense_calls(device, dtype, 1, 200, 264, 2, 1, (128, 104))
 
 
 def short_calls(device, dtype):

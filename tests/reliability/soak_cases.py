@@ -136,7 +136,8 @@ def attention_calls(device, dtype, check, all_loops=True):
 
     for sizes in sizes_of(dtype):
         if sizes[0] > 256:  # one loop, whose steps are many and slow
-            for options in (options_for(LONG)[1], options_for(LONG)[-1] | {"deterministic": True}):
+            plain, general = options_for(LONG)[1], options_for(LONG)[-1]
+            for options in (plain, general, general | {"deterministic": True}):
                 _mixed(check, device, dtype, sizes, options, planes // 4)
             continue
         for options in options_for(LONG):
@@ -167,6 +168,8 @@ def attention_calls(device, dtype, check, all_loops=True):
     if not tuned:
         long_rows = _tokens(device, dtype, 1, 40, 9000, 2, 2, (136, 136))  # fp32 sums dQ in fp64
         _dense(check, long_rows, {"deterministic": True})
+        smaller_tile = _tokens(device, dtype, max(planes, 1), 150, LONG, 4, 2, (128, 128))
+        _dense(check, smaller_tile, options_for(LONG)[1])
         _dense(check, odd_sizes, {"dropout_p": 0.1}, every_kernel.through_probs)
 
 
@@ -273,7 +276,8 @@ GROUPS = {
     "attention-fp16": [(attention_calls, torch.float16)],
     "attention-sm80": [(on_sm80(_few_loops), dtype) for dtype in HALF_TYPES],
     "attention-short": [
-        (calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES
+        *((calls, dtype) for calls in (short_calls, additive_mask_calls) for dtype in HALF_TYPES),
+        (short_calls, torch.float32),
     ],
     "attention-side-by-side": [(side_by_side_calls, dtype) for dtype in HALF_TYPES],
     "attention-masks": [

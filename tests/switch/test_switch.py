@@ -285,7 +285,9 @@ def test_the_cpu_is_left_to_pytorch_bit_for_bit():
     ("shape", "dtype", "reason"),
     [
         ((4, 16, 1024, 64), torch.bfloat16, None),
-        ((4, 16, 1024, 64), torch.float32, None),
+        ((4, 16, 1024, 128), torch.float32, None),
+        ((512, 16, 49, 64), torch.float32, None),
+        ((512, 16, 49, 128), torch.float32, "not known to be faster at this shape"),
         ((4, 16, 1024, 256), torch.float32, "not known to be faster at this shape"),
         ((4, 16, 1024, 64), torch.float64, "not known to be faster in this type"),
         ((1, 1, 4096, 512), torch.bfloat16, None),
@@ -312,7 +314,10 @@ def test_the_speed_rules_know_the_options():
     with warpmax.enable() as switch:
         sdpa(q, k, v, is_causal=True)
         sdpa(q, k, v, q.new_zeros(1024, 1024))
-    assert not switch.served
+        assert switch.served == {SDPA: 1}
+        torch.use_deterministic_algorithms(True)  # conftest.py turns it off again
+        sdpa(q, k, v, q.new_zeros(1024, 1024))
+    assert switch.served == {SDPA: 1}
     assert len(set(reasons(switch))) == 2
 
 

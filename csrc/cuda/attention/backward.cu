@@ -42,6 +42,7 @@ cudaError_t run_main(const BackwardLaunch& launch) {
     return launch.plan.kernel == Kernel::kShort ? launch_half<T>(launch) : run_tiled<T>(launch);
   } else {
     if constexpr (sizeof(T) == 4) {
+      if (launch.plan.kernel == Kernel::kShort) return launch_fp32(launch);
       if (launch.plan.kernel == Kernel::kFp32) return run_tiled<T>(launch);
     }
     WARPMAX_TRY(find_row_terms<T>(launch));
@@ -75,7 +76,7 @@ cudaError_t backward(const Params& params, const Gradients& grad, const Backward
     for (const UnusedResults& unused : unused_gradients(params, grad))
       WARPMAX_TRY(fill_unused_rows(unused, stream));
   }
-  if (larger(plan.order.items(), plan.key_order.items()) > INT32_MAX ||
+  if (larger(larger(plan.order.items(), plan.key_order.items()), plan.blocks) > INT32_MAX ||
       params.out_rows() > UINT32_MAX)
     return cudaErrorInvalidConfiguration;
   return dispatch_type<__half, __nv_bfloat16>(params.type, [&]<class T>() {

@@ -16,8 +16,8 @@ cudaError_t launch_with_traits(const Launch& launch) {
 template <class Traits>
 cudaError_t launch_with_traits(const BackwardLaunch& launch) {
   using Tiles = sm80::BackwardTiles<Traits>;
-  return launch_kernel(sm80::backward_kernel<Traits>, launch.plan.blocks, Tiles::kThreads,
-                       sizeof(Tiles), launch.stream, launch.args);
+  return launch_kernel(sm80::backward_kernel<Traits>, Grid(launch.plan.blocks, Tiles::kBlocks),
+                       Tiles::kThreads, sizeof(Tiles), launch.stream, launch.args);
 }
 
 }  // namespace warpmax::attention::cuda_backend

@@ -51,16 +51,19 @@ bool pays_to_align(const Tensor& bias, const attention::Params& params) {
          rows >= kFewestUses * unexpanded(bias, bias.dim() - 1).numel() / size[kKey];
 }
 
-// Where a GPU's kernels best add up a bias's gradient: in `result`, in aligned rows, or for short
-// sequences in fp32 with a row for each of the scores'. Those take at most twice q's memory.
-Tensor bias_sums_for(const Tensor& result, const attention::Params& params) {
+// Where a GPU's kernels best add up a bias's gradient: in `result`, in aligned rows, or in fp64 if
+// fp32 has more additions than its accuracy allows.
+Tensor bias_sums_for(const Tensor& result, const attention::Params& params, bool deterministic) {
   if (!result.defined() || !result.is_cuda()) return result;
   const int64_t keys = params.size[kKey];
   if (size_of(params.type) == 2 && pays_to_align(result, params))
     return copied(result, whole_vectors(keys)).narrow(-1, 0, keys);
-  const bool unshares = params.type == DType::kFloat32 && keys <= 2 * params.head_size &&
-                        keys <= attention::kShortTokens &&
-                        rows_sharing(params, scores_of(result)) > attention::kMostFp32BiasRows;
+  if (!attention::suits_fp32_kernels(params) ||
+      rows_sharing(params, scores_of(result)) <= attention::kMostFp32BiasRows)
+    return result;
+  if (!deterministic) return result.new_zeros(result.sizes(), at::kDouble);
+  // A row for each of the scores' takes at most twice q's memory here, and spares a second kernel.
+  const bool unshares = keys <= 2 * params.head_size && keys <= attention::kShortTokens;
   return unshares ? result.new_zeros(params.size) : result;
 }
 
@@ -303,14 +306,17 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
   const PaddedResult grad_q(gradients.q);
   const PaddedResult grad_k(gradients.k);
   const PaddedResult grad_v(gradients.v);
-  const Tensor grad_bias = bias_sums_for(gradients.bias, params_);
+  const Tensor grad_bias = bias_sums_for(gradients.bias, params_, deterministic);
+  const bool bias_is_fp64 =
+      grad_bias.defined() && grad_bias.scalar_type() != gradients.bias.scalar_type();
   params_.out = tokens_of(out);
   params_.lse = rows_of(results.lse);
   params_.lse_residual = rows_of(results.lse_residual);
-  launch_backward(params_,
-                  {tokens_of(grad_out), rows_of(gradients.lse), grad_q.view(), grad_k.view(),
-                   grad_v.view(), scores_of(grad_bias), rows_of(gradients.sink), deterministic},
-                  out.device());
+  launch_backward(
+      params_,
+      {tokens_of(grad_out), rows_of(gradients.lse), grad_q.view(), grad_k.view(), grad_v.view(),
+       scores_of(grad_bias), rows_of(gradients.sink), deterministic, bias_is_fp64},
+      out.device());
   for (const PaddedResult* result : {&grad_q, &grad_k, &grad_v}) result->finish();
   if (!grad_bias.is_same(gradients.bias))
     gradients.bias.copy_(grad_bias.sum_to_size(gradients.bias.sizes()));

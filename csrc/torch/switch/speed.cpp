@@ -12,7 +12,8 @@ namespace warpmax::ops {
 namespace {
 
 // Attention.
-constexpr int64_t kLargestFp32Size = 64;
+constexpr int64_t kLargestFp32Size = 128;
+constexpr int64_t kLargestShortRowBytes = 256;
 constexpr int64_t kFewestTokens = 128;  // unless a sequence is short; fewer leave a tile half empty
 // With less of both kinds of work, the host's time decides.
 constexpr int64_t kFewestProducts = int64_t{1} << 32;
@@ -50,9 +51,9 @@ bool suits_a_kernel(const SdpaCall& call) {
   if (!known_at_least(largest, size) || !known_equal(size % 8, 0) ||
       !known_equal(size, call.value.sym_size(3)))
     return false;
-  const bool is_short = call.query.element_size() == 2 &&
-                        known_at_least(attention::kShortTokens, queries) &&
-                        known_at_least(attention::kShortTokens, keys) && known_at_least(128, size);
+  const bool is_short = known_at_least(attention::kShortTokens, queries) &&
+                        known_at_least(attention::kShortTokens, keys) &&
+                        known_at_least(kLargestShortRowBytes / call.query.element_size(), size);
   return is_short ||
          (known_at_least(queries, kFewestTokens) && known_at_least(keys, kFewestTokens));
 }
@@ -63,8 +64,10 @@ Verdict by_speed(const SdpaCall& call) {
   if (!call.query.is_cuda()) return Verdict::kDevice;
   if (call.query.scalar_type() == at::kDouble) return Verdict::kType;
   if (!suits_a_kernel(call)) return Verdict::kShape;
-  // In fp32, PyTorch finds a bias's gradient sooner.
-  if (call.mask.defined() && call.mask.scalar_type() == at::kFloat) return Verdict::kOptions;
+  // In fp32, PyTorch finds a bias's repeatable gradient sooner.
+  if (call.mask.defined() && call.mask.scalar_type() == at::kFloat &&
+      at::globalContext().deterministicAlgorithms())
+    return Verdict::kOptions;
   if (hopper_multiprocessors(call.query.device()) == 0) return Verdict::kDevice;
   // Whether a backward pass will follow is not asked, as a checkpointed layer must take the same
   // route in both of its runs.

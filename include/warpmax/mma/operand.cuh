@@ -42,13 +42,30 @@ class Operand<float> {
   Operand() = default;
 
   // Four numbers for each 8 terms of the sum, in the order of ptx::mma_tf32().
-  WARPMAX_DEVICE explicit Operand(const float (&numbers)[8]) {
+  struct Numbers {
+    float value[8];
+  };
+
+  WARPMAX_DEVICE explicit Operand(const Numbers& numbers) {
     WARPMAX_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const float high = ptx::nearest_tf32(numbers[i]);
+      float high = numbers.value[i];
+      low_[i] = __float_as_uint(take_low(high));
       high_[i] = __float_as_uint(high);
-      low_[i] = __float_as_uint((numbers[i] - high) * kLowScale);
     }
+  }
+
+  WARPMAX_DEVICE Operand(const Numbers& high, const Numbers& low) {
+    memcpy(high_, &high, sizeof(high_));
+    memcpy(low_, &low, sizeof(low_));
+  }
+
+  // Leaves the high part in `number`. The tensor cores truncate the low part, hence its nudge,
+  // which must not round that of the largest numbers to infinity.
+  static WARPMAX_DEVICE float take_low(float& number) {
+    const float whole = number;
+    number = ptx::near_tf32(whole);
+    return __fmul_rz(whole - number, kLowScale * ptx::kTf32Nudge);
   }
 
   // The tensor cores' own sums truncate, so they get 16 terms and no more.

@@ -23,6 +23,7 @@ class SharedTile {
   static constexpr int kPanelBytes = kRows * kRowBytes;
 
  public:
+  using Element = T;
   static constexpr int kPanelColumns = 128 / kBytes;
   static constexpr int kRowThreads = kRowBytes / 16;  // which copy a row together
   static constexpr int kRowsAtOnce = kThreads / kRowThreads;

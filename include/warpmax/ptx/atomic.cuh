@@ -39,12 +39,13 @@ WARPMAX_DEVICE void add_to(float* target, float a, float b, float c, float d) {
   }
 }
 
+WARPMAX_DEVICE void add_to(double* target, double value) {
+  asm volatile("red.relaxed.gpu.global.add.f64 [%0], %1;" ::"l"(target), "d"(value) : "memory");
+}
+
 WARPMAX_DEVICE void add_to(double* target, double a, double b) {
-  asm volatile(
-      "red.relaxed.gpu.global.add.f64 [%0], %1; red.relaxed.gpu.global.add.f64 [%0 + 8], %2;" ::"l"(
-          target),
-      "d"(a), "d"(b)
-      : "memory");
+  add_to(target, a);
+  add_to(target + 1, b);
 }
 
 // Counts up, and returns what was there. Around atomicAdd() the compiler shares one addition among

@@ -33,7 +33,7 @@ WARPMAX_DEVICE void cluster_wait() {
   testing::delay_around([] { __cluster_barrier_wait(); });
 }
 
-// A one-shot mailbox opens once it knows how many bytes to expect, and they have all been sent.
+// A mailbox opens once it knows how many bytes to expect, and they have all been sent.
 WARPMAX_DEVICE void make_mailbox(uint64_t* mailbox) {
   testing::delay();
   init_barrier(mailbox, 1);
@@ -45,29 +45,42 @@ WARPMAX_DEVICE void expect_bytes(uint64_t* mailbox, uint32_t bytes) {
   arrive_expecting_at(mailbox, bytes);
 }
 
+WARPMAX_DEVICE uint32_t address_in(uint32_t block, const void* own) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(own)), "r"(block));
+  return address;
+}
+
 // `slot` and `mailbox` are this block's addresses of the receiver's variables.
 template <class T>
 WARPMAX_DEVICE void send(uint32_t receiver, Message<T>* slot, T value, uint64_t* mailbox) {
   testing::delay();
-  const auto in_receiver = [&](const void* own) {
-    uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address)
-        : "r"(shared_address(own)), "r"(receiver));
-    return address;
-  };
   const auto message = __builtin_bit_cast(Message<T>, value);
   WARPMAX_UNROLL
   for (int w = 0; w < Message<T>::kWords; ++w) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-            in_receiver(slot) + 4 * w),
-        "r"(message.word[w]), "r"(in_receiver(mailbox))
+            address_in(receiver, slot) + 4 * w),
+        "r"(message.word[w]), "r"(address_in(receiver, mailbox))
         : "memory");
   }
 }
 
-WARPMAX_DEVICE void await_bytes(uint64_t* mailbox) { await_phase(mailbox, 0); }
+WARPMAX_DEVICE void send(uint32_t receiver, float4* slot, float4 value, uint64_t* mailbox) {
+  testing::delay();
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in(receiver, slot)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(address_in(receiver, mailbox))
+      : "memory");
+}
+
+// `round` counts the mailbox's earlier openings.
+WARPMAX_DEVICE void await_bytes(uint64_t* mailbox, uint32_t round = 0) {
+  await_phase(mailbox, round % 2);
+}
 
 #else
 
@@ -82,7 +95,8 @@ template <class T>
 WARPMAX_DEVICE void send(uint32_t, Message<T>*, T, uint64_t*) {
   __trap();
 }
-WARPMAX_DEVICE void await_bytes(uint64_t*) { __trap(); }
+WARPMAX_DEVICE void send(uint32_t, float4*, float4, uint64_t*) { __trap(); }
+WARPMAX_DEVICE void await_bytes(uint64_t*, uint32_t = 0) { __trap(); }
 
 #endif
 

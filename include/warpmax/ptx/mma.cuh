@@ -57,10 +57,13 @@ WARPMAX_DEVICE void mma_tf32(float* d, const uint32_t* a, const uint32_t* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// Adds half a unit and truncates. Unlike cvt's, that addition never reaches infinity.
-WARPMAX_DEVICE float nearest_tf32(float x) {
-  const float power = __uint_as_float(__float_as_uint(x) & 0xFF800000);
-  return __uint_as_float(__float_as_uint(__fmaf_rz(power, 0x1p-11F, x)) & 0xFFFFE000);
+// Adds between a third and two thirds of tf32's last unit, so that truncating then about rounds.
+// Exactly half would take one more instruction.
+inline constexpr float kTf32Nudge = 1 + 0x1p-11F * 0.6875F;
+
+// Unlike cvt, this never rounds to infinity.
+WARPMAX_DEVICE float near_tf32(float x) {
+  return __uint_as_float(__float_as_uint(__fmul_rz(x, kTf32Nudge)) & 0xFFFFE000);
 }
 
 // Starts to copy 16 bytes to shared memory, or to write zeros there without reading.

@@ -182,8 +182,8 @@ constexpr BackwardPlan make_short_backward_plan(const Params& params, const Grad
   BackwardPlan plan;
   plan_short_tiles(params, plan);
   const int block_items = kShortTokens / plan.tile.rows;
-  if (grad.bias && !grad.deterministic && grad.bias.strides.along[kBatch] == 0 &&
-      params.size[kHead] == params.key_heads) {
+  if (size_of(params.type) == 2 && grad.bias && !grad.deterministic &&
+      grad.bias.strides.along[kBatch] == 0 && params.size[kHead] == params.key_heads) {
     plan.run_sequences =
         smaller(ceil_div(plan.order.items(), block_items * kBlocksOfRuns * device.multiprocessors),
                 params.size[kBatch]);
@@ -197,9 +197,14 @@ constexpr BackwardPlan make_short_backward_plan(const Params& params, const Grad
 // An item of the kernel for short sequences takes a group's heads in turn, and cannot be split.
 constexpr bool takes_short_backward(const Params& params, const Device& device) {
   constexpr int64_t kMostHeadsInTurn = 4;
-  return has_short_sequences(params) &&
-         (params.size[kHead] <= kMostHeadsInTurn * params.key_heads ||
-          params.size[kBatch] * params.key_heads >= device.multiprocessors);
+  if (!has_short_sequences(params)) return false;
+  const bool has_small_groups = params.size[kHead] <= kMostHeadsInTurn * params.key_heads;
+  if (params.type == DType::kFloat32) {
+    // The sums over a larger group would need LongSums.
+    return has_small_groups &&
+           shape_for(kShortShapes, params.head_size, params.value_size) < kFp32ShortShapeCount;
+  }
+  return has_small_groups || params.size[kBatch] * params.key_heads >= device.multiprocessors;
 }
 
 constexpr void choose_backward_kernel(const Params& params, const Device& device,
@@ -209,6 +214,12 @@ constexpr void choose_backward_kernel(const Params& params, const Device& device
     plan.kernel = Kernel::kFp32;
     plan.head_shape = shape_for(kFp32Shapes, params.head_size, params.value_size);
     const int64_t keys = params.size[kKey];
+    // A larger tile takes fewer instructions for each score, but has a multiprocessor to itself, so
+    // nothing hides its start and its end.
+    constexpr int64_t kFewestTokensForLargerTile = 192;
+    if (device.runs_hopper_code() && has_larger_fp32_tile(plan.head_shape) &&
+        smaller(params.size[kQuery], keys) >= kFewestTokensForLargerTile)
+      ++plan.head_shape;
     const int64_t band = smaller(params.window.left, keys) + smaller(params.window.right, keys);
     plan.has_fp64_dq =
         smaller(keys, band) > kMostFp32Additions * kFp32Shapes[plan.head_shape].backward.keys;
@@ -218,17 +229,23 @@ constexpr void choose_backward_kernel(const Params& params, const Device& device
   plan.head_shape = shape_for(kBackwardShapes, params.head_size, params.value_size);
   plan.kernel = device.half_kernel;
   if (plan.kernel == Kernel::kSm90 && kBackwardShapes[plan.head_shape].sm90.rows == 0) {
-    // Additions to dQ bound this size, and the next entry's tile halves them.
+    // Additions to dQ bound this size, and the next entry's tile has a quarter as many.
     plan.kernel = Kernel::kSm80;
     ++plan.head_shape;
   }
 }
 
+constexpr int blocks_of_key_tile(const BackwardPlan& plan) {
+  return plan.kernel == Kernel::kSm90 ? blocks_sharing_keys(plan.head_size())
+                                      : blocks_sharing_features(plan.head_size(), plan.tile.keys);
+}
+
 constexpr int64_t key_tiles_at_once(const Device& device, const BackwardPlan& plan) {
-  if (plan.kernel == Kernel::kSm90)
-    return larger(device.multiprocessors / blocks_sharing_keys(plan.head_size()), 1);
-  return int64_t{device.multiprocessors} * kResidentWarps /
-         backward_warps(plan.head_size(), plan.tile.keys);
+  const int resident =
+      plan.kernel == Kernel::kSm90
+          ? 1
+          : backward_block(plan.kernel == Kernel::kFp32, plan.head_size(), plan.tile.keys).resident;
+  return larger(device.multiprocessors * resident / blocks_of_key_tile(plan), 1);
 }
 
 constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Gradients& grad,
@@ -240,9 +257,9 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
   const bool persistent = plan.kernel == Kernel::kSm90;
   const int64_t at_once = key_tiles_at_once(device, plan);
   split_steps(params, at_once, grad.deterministic, plan);
-  plan.blocks = plan.key_order.items();
+  const int64_t items = plan.key_order.items();
+  plan.blocks = blocks_of_key_tile(plan) * (persistent ? smaller(items, at_once) : items);
   if (persistent) {
-    plan.blocks = blocks_sharing_keys(plan.head_size()) * smaller(plan.blocks, at_once);
     plan.converts_dq_early =
         has_dq_writers(plan.head_size()) && plan.summary.tiles() == 0 && !grad.bias;
   }
@@ -259,17 +276,18 @@ constexpr BackwardPlan make_tiled_backward_plan(const Params& params, const Grad
 }
 
 constexpr bool main_kernel_adds_dbias(const Params& params, const Gradients& grad, Kernel kernel) {
-  if (kernel != Kernel::kFp32) return kernel != Kernel::kGeneric && !grad.deterministic;
+  if (kernel == Kernel::kGeneric) return false;
+  if (params.type != DType::kFloat32 || grad.bias_is_fp64) return !grad.deterministic;
   return rows_sharing(params, grad.bias) <= (grad.deterministic ? 1 : kMostFp32BiasRows);
 }
 
 constexpr BackwardPlan make_backward_plan(const Params& params, const Gradients& grad,
                                           const Device& device) {
   if (!has_scores(params)) return {};
-  const bool half = size_of(params.type) == 2;
-  const bool tuned = half || suits_fp32_kernels(params, {grad.out, grad.q, grad.k, grad.v});
+  const bool tuned =
+      size_of(params.type) == 2 || suits_fp32_kernels(params, {grad.out, grad.q, grad.k, grad.v});
   BackwardPlan plan = !tuned ? make_generic_backward_plan(params)
-                      : half && takes_short_backward(params, device)
+                      : takes_short_backward(params, device)
                           ? make_short_backward_plan(params, grad, device)
                           : make_tiled_backward_plan(params, grad, device);
   plan.starts_early = device.runs_hopper_code();

@@ -94,10 +94,16 @@ struct BackwardArgs : KernelArgs {
   }
 };
 
+// Scores must be rounded as in the forward pass, where fp32 has no kernel for short sequences.
+constexpr Plan as_scored(const Params& params, Plan plan) {
+  if (params.type == DType::kFloat32 && plan.kernel == Kernel::kShort) plan.kernel = Kernel::kFp32;
+  return plan;
+}
+
 inline BackwardArgs make_backward_args(const Params& params, const Gradients& grad,
                                        const BackwardPlan& plan, char* workspace) {
-  BackwardArgs args{make_kernel_args(params, plan, workspace + plan.row_terms), grad,
-                    TileOrder(plan.key_order), Divisor(plan.step_splits),
+  BackwardArgs args{make_kernel_args(params, as_scored(params, plan), workspace + plan.row_terms),
+                    grad, TileOrder(plan.key_order), Divisor(plan.step_splits),
                     Divisor(plan.split_steps)};
   args.run_sequences = static_cast<int>(plan.run_sequences);
   args.plane_query_tiles = plan.order.tiles;

@@ -16,6 +16,8 @@ struct Gradients {
   View bias;  // optional, Acc, with adjacent keys; it is added to
   View sink;  // optional, Acc; one term per row, as `lse`
   bool deterministic = false;
+  // Instead of Acc. Only where suits_fp32_kernels(), and not if deterministic.
+  bool bias_is_fp64 = false;
 };
 
 constexpr bool has_scores(const Params& params) {

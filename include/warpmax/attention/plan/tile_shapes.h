@@ -101,7 +101,7 @@ inline constexpr BackwardShape kBackwardShapes[] = {
     {192, 192, {64, 128}, {32, 32}, 2, 2,  8},
     {256, 256, {64, 128}, {32, 32}, 2, 2,  8},
     {512, 512, {       }, {16, 16}, 2, 2,  8},
-    {512, 512, {       }, {32, 32}, 2, 2,  8},  // for Hopper, whose shared memory holds it
+    {512, 512, {       }, {64, 64}, 2, 2,  8},  // for Hopper, where two blocks share it
 };
 // clang-format on
 inline constexpr int kBackwardShapeCount = std::extent_v<decltype(kBackwardShapes)>;
@@ -111,13 +111,21 @@ inline constexpr int kBackwardShapeCount = std::extent_v<decltype(kBackwardShape
 #define WARPMAX_FOR_SM80_ONLY_BACKWARD_SHAPES(DO) DO(7) DO(8)
 static_assert(kBackwardShapeCount == 9);
 
-// Of the mma.sync kernels, on one multiprocessor.
-inline constexpr int kResidentWarps = 8;
+// A block of the mma.sync backward kernel.
+struct BackwardBlock {
+  int warps;
+  int resident;  // blocks on one multiprocessor
+};
 
-// Of a block of the mma.sync kernel. Four warps have registers for dK and dV of 64 by 128.
-constexpr int backward_warps(int size, int keys) {
-  return size * keys > 64 * 128 ? kResidentWarps : 4;
+// Four warps have registers for dK and dV of 64 by 128, and in fp32 for half as many. There, eight
+// also hide more latencies, if the tile has enough scores for them.
+constexpr BackwardBlock backward_block(bool is_fp32, int size, int keys) {
+  if (size * keys > (is_fp32 ? 64 * 64 : 64 * 128)) return {8, 1};
+  return {is_fp32 && size == 64 ? 8 : 4, 2};
 }
+
+// How many of those blocks share a tile, each with a part of the features.
+constexpr int blocks_sharing_features(int size, int keys) { return size * keys > 64 * 256 ? 2 : 1; }
 
 // The products take so long in fp32 that the general variant serves every call.
 struct Fp32Shape {
@@ -132,10 +140,16 @@ inline constexpr Fp32Shape kFp32Shapes[] = {
     { 32,  32, {64, 64}, {64, 64}},
     { 64,  64, {64, 64}, {64, 64}},
     {128, 128, {64, 64}, {32, 32}},
+    {128, 128, {64, 64}, {64, 64}},  // for Hopper, whose shared memory holds it
     {256, 256, {64, 16}, {16, 16}},
 };
 // clang-format on
 inline constexpr int kFp32ShapeCount = std::extent_v<decltype(kFp32Shapes)>;
+
+constexpr bool has_larger_fp32_tile(int shape) {
+  return shape + 1 < kFp32ShapeCount &&
+         kFp32Shapes[shape + 1].head_size == kFp32Shapes[shape].head_size;
+}
 
 // The kernels for short sequences, in both passes.
 struct ShortShape {
@@ -145,6 +159,8 @@ struct ShortShape {
 
 inline constexpr ShortShape kShortShapes[] = {{32, 32}, {64, 64}, {128, 128}};
 inline constexpr int kShortShapeCount = std::extent_v<decltype(kShortShapes)>;
+// In fp32 only the backward pass takes them, and only these first ones fit shared memory.
+inline constexpr int kFp32ShortShapeCount = 2;
 inline constexpr int kShortTokens = 64;  // a block's rows, and so the most in a sequence
 
 struct DecodeShape {

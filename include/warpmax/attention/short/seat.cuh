@@ -62,20 +62,28 @@ struct Seat {
   }
 
   // The warp's rows * the item's keys from `first_key` on, transposed. The tile's later keys are
-  // another item's, and give zeros.
+  // another item's, and give zeros. fp32 has one product for all keys, to split its rows only once.
   template <int kKeys, class T, int kSize>
   WARPMAX_DEVICE Fragment<float, kKeys> dot(const Work& work, const Tile<T, kSize>& rows,
-                                            const Tile<T, kSize>& keys, int first_key) const {
-    Fragment<float, kKeys> products;
-    WARPMAX_UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      Fragment<float, 16> run[1] = {};
-      if (first_key + key < work.keys.length)
-        mma::multiply_keys(rows, row(), keys, run, item_row + first_key + key, lane_index());
+                                            const Tile<T, kSize>& keys, int first_key,
+                                            int features = kSize) const {
+    if constexpr (sizeof(T) == 4) {
+      Fragment<float, kKeys> products[1] = {};
+      mma::multiply_keys(rows, row(), keys, products, item_row + first_key, lane_index(),
+                         {.columns = work.keys.length - first_key, .terms = features});
+      return products[0];
+    } else {
+      Fragment<float, kKeys> products;
       WARPMAX_UNROLL
-      for (int e = 0; e < run->kSize; ++e) products[key / 2 + e] = run[0][e];
+      for (int key = 0; key < kKeys; key += 16) {
+        Fragment<float, 16> run[1] = {};
+        if (first_key + key < work.keys.length)
+          mma::multiply_keys(rows, row(), keys, run, item_row + first_key + key, lane_index());
+        WARPMAX_UNROLL
+        for (int e = 0; e < run->kSize; ++e) products[key / 2 + e] = run[0][e];
+      }
+      return products;
     }
-    return products;
   }
 };
 

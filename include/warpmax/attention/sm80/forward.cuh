@@ -40,20 +40,27 @@ WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Wor
     tiles.load_keys(args, next.key);
   }
 
+  // In fp32, a warp whose rows are all padding only loads.
+  const bool has_rows =
+      sizeof(T) == 2 || uniform(found.row(args, first_row<Traits>(threadIdx.x, 0)).exists);
   while (has_next) {
     const KeyTile tile = next;
+    const auto keys = [&] { return work.keys.length - tile.key; };
     // S = Q·Kᵀ
     ptx::await_copies();
     ptx::sync_threads();  // the keys are here, and the last values have been read
     tiles.load_values(args, tile.key);
     Fragment<float, kKeys> scores[kParts] = {};
-    multiply_keys(tiles.q, first_row<Traits>(threadIdx.x, 0), tiles.k, scores, 0,
-                  fresh_lane_index(), mma::Features<Traits::kHeadSize>{0, args.head_size});
+    if (has_rows) {
+      multiply_keys(tiles.q, first_row<Traits>(threadIdx.x, 0), tiles.k, scores, 0,
+                    fresh_lane_index(), {.columns = keys(), .terms = args.head_size});
+    }
 
     has_next = key_tiles.next(args, work, next);
     ptx::await_copies();
     ptx::sync_threads();  // the values are here, and the keys have been read
     if (has_next) tiles.load_keys(args, next.key);
+    if (!has_rows) continue;
 
     // S = options(S), m = max(m, max S), P = exp(S − m) and l += sum P
     mma::Weights<T, kKeys> weights[kParts];
@@ -71,14 +78,15 @@ WARPMAX_DEVICE void attend_to_tiles(const Args& args, AnyTiles& tiles, const Wor
 
     // O += P·V. The widest kernel spills if ptxas overlaps the exponentials with these products.
     if (kParts == 2 && Traits::kValueSize == 128) ptx::finish_first(softmax[kParts - 1].checksum());
-    multiply_values(weights, tiles.v, out);
-    long_out.end_step(out);
+    multiply_values(weights, tiles.v, out, 0, fresh_lane_index(),
+                    {.columns = args.value_size, .terms = keys()});
+    if (has_next) long_out.end_step(out);
   }
 }
 
 template <class Traits>
 __global__ void __launch_bounds__(kThreads,
-                                  sizeof(typename Traits::T) == 4 && Traits::kHeadSize == 32 ? 3
+                                  sizeof(typename Traits::T) == 4 && Traits::kHeadSize <= 64 ? 3
                                                                                              : 2)
     forward_kernel(const __grid_constant__ KernelArgs args) {
   using T = typename Traits::T;

@@ -74,7 +74,7 @@ struct LaneTerms {
 };
 
 // Adds dS of a warp's rows, from `key` on, to the bias's gradient.
-template <int kKeys>
+template <class Sum = float, int kKeys>
 WARPMAX_DEVICE void add_bias_gradient(const BackwardArgs& args, const Work& work, int first_row,
                                       int key, const Fragment<float, kKeys>& grads) {
   const int lane = fresh_lane_index();
@@ -82,9 +82,10 @@ WARPMAX_DEVICE void add_bias_gradient(const BackwardArgs& args, const Work& work
   WARPMAX_UNROLL
   for (int r = 0; r < 2; ++r) {
     const TileRow row = work.row(args, first_row + lane_row(lane, r));
-    float* target = args.grad.bias.row<float>(row.index) + first;
+    Sum* target = args.grad.bias.row<Sum>(row.index) + first;
     const int columns = row.exists ? work.keys.length - first : 0;
-    if (columns >= kKeys - lane_column(lane) && reinterpret_cast<uintptr_t>(target) % 8 == 0) {
+    if (sizeof(Sum) == 4 && columns >= kKeys - lane_column(lane) &&
+        reinterpret_cast<uintptr_t>(target) % 8 == 0) {
       WARPMAX_UNROLL
       for (int e = 2 * r; e < grads.kSize; e += 4)
         ptx::add_to(target + column_of(e), grads[e], grads[e + 1]);
@@ -189,12 +190,17 @@ class TileGradients {
     }
   }
 
-  // On to the gradient of Q·Kᵀ, but for the scale.
+  // On to the gradient of Q·Kᵀ, but for the scale. Of two warps that have the same scores, one
+  // `adds_to_bias`.
   template <class Derivatives>
-  WARPMAX_DEVICE void pass_through_options(Scores& grads, const Derivatives& derivatives) const {
+  WARPMAX_DEVICE void pass_through_options(Scores& grads, const Derivatives& derivatives,
+                                           bool adds_to_bias = true) const {
     if constexpr (kGeneral && sizeof(T) <= 4) {
-      if (args_.adds_bias_gradient && !args_.has_dbias_writer)
-        add_bias_gradient(args_, work_, first_row_, key_, grads);
+      if (adds_to_bias && args_.adds_bias_gradient && !args_.has_dbias_writer) {
+        sizeof(T) == 4 && args_.grad.bias_is_fp64
+            ? add_bias_gradient<double>(args_, work_, first_row_, key_, grads)
+            : add_bias_gradient(args_, work_, first_row_, key_, grads);
+      }
     }
     pass_through_transform(grads, derivatives);
   }

@@ -50,6 +50,7 @@ class LongSums<float, kColumns, kParts, kStepTerms> {
     rounded.apply(sums[part]);
   }
 
+  // The last step needs none.
   WARPMAX_DEVICE void end_step(Sums& sums) {
     if (++steps_ % kStepsInRegisters != 0) return;
     WARPMAX_UNROLL
