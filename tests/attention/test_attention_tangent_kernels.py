@@ -278,6 +278,26 @@ def test_through_a_drop_in(backend, no_tiles, route):
         check(tokens(backend, torch.bfloat16, 2, 150, 150) | {"causal": True}, ours)
 
 
+@pytest.mark.parametrize("length", [90, 0])
+def test_a_longest_sequence_that_depends_on_data(backend, length):
+    x = tokens(backend, torch.bfloat16, 1, 90, 90)["q"][0]
+
+    def with_tangent(x, offsets):
+        longest = offsets.diff().max().item()
+        return torch.func.jvp(
+            lambda x: warpmax.attention_varlen(x, x, x, offsets, offsets, longest, longest),
+            (x,),
+            (x,),
+        )
+
+    offsets = torch.tensor([0, length], device=backend)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        got = torch.compile(with_tangent, fullgraph=True, backend="aot_eager")(x, offsets)
+    for result, want in zip(got, with_tangent(x, offsets), strict=True):
+        assert torch.equal(result, want)
+        assert result.any() == (length > 0)
+
+
 def test_compiled_and_in_a_cuda_graph(backend, no_tiles):
     qkv = tuple(t[0] for t in tokens(backend, torch.bfloat16, 1, 150, 150).values())
     offsets = torch.tensor([0, 90, 150], device=backend)

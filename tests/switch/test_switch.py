@@ -343,3 +343,17 @@ def test_bad_input_changes_nothing():
     with pytest.raises(TypeError, match="force got int"):
         warpmax.enable(force=1)
     assert torch.full((2,), -torch.inf).softmax(0).isnan().all()
+
+
+def test_attention_in_forward_mode_is_taken_unforced(device):
+    q, k, v = torch.randn(3, 1, 2, 5, 8, device=device, dtype=torch.float64)
+
+    def derivatives():
+        tangent = torch.func.jvp(lambda q: sdpa(q, k, v), (q,), (v,))[1]
+        return tangent, torch.func.hessian(lambda q: sdpa(q, k, v).square().sum())(q)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        want = derivatives()
+    with warpmax.enable() as switch:
+        torch.testing.assert_close(derivatives(), want)
+    assert switch.served["scaled_dot_product_attention"] == 2

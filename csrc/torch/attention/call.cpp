@@ -325,8 +325,13 @@ void AttentionCall::backward(const AttentionResults& results, const AttentionGra
 void AttentionCall::find_tangents(const AttentionResults& results,
                                   const AttentionTangents& tangents,
                                   const AttentionGradients& gradients) {
-  TORCH_CHECK_VALUE(attention::has_scores(params_),
-                    "the sizes give no scores; the tangents' kernels take at least one");
+  if (!attention::has_scores(params_)) {
+    for (const Tensor& result :
+         {tangents.out, tangents.lse, gradients.q, gradients.k, gradients.v, gradients.sink}) {
+      if (result.defined()) result.zero_();
+    }
+    return forward(results);
+  }
   const Tensor along_q = addressable(tangents.q);
   const Tensor along_k = addressable(tangents.k);
   const Tensor along_v = addressable(tangents.v);

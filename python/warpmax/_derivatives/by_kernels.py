@@ -13,13 +13,6 @@ _LARGEST_HEAD_SIZE = 128
 _TOKENS = ("q", "k", "v")
 
 
-def _has_scores(point: Arguments) -> bool:
-    sizes = [point["q"].numel(), point["k"].numel()]
-    if "cu_seqlens_q" in point:
-        sizes += [point["cu_seqlens_q"].numel() - 1, point["max_seqlen_q"], point["max_seqlen_k"]]
-    return all(size > 0 for size in sizes)
-
-
 def _takes_tokens(q: torch.Tensor, v: torch.Tensor) -> bool:
     sizes_fit = all(t.dim() > 0 and t.shape[-1] <= _LARGEST_HEAD_SIZE for t in (q, v))
     return q.is_cuda and q.element_size() == 2 and sizes_fit
@@ -30,7 +23,7 @@ def serve(
 ) -> bool:
     """Whether they give all that is wanted."""
     q = point["q"]
-    if not _takes_tokens(q, point["v"]) or len(directions) > 1 or not _has_scores(point):
+    if not _takes_tokens(q, point["v"]) or len(directions) > 1 or 0 in q.shape:
         return False
     if directions and grads and "softcap" in point:
         return False

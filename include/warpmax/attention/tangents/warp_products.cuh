@@ -36,7 +36,7 @@ struct WarpProducts {
   static WARPMAX_DEVICE void start_transposed_sum(const Scores& scores, int first_key,
                                                   const Tokens& tokens, int first_column,
                                                   Fragment<float, kColumns>& sums) {
-    mma::multiply_scores<true>(scores, first_key, tokens, first_column, one_part(sums));
+    mma::multiply_scores<true>(scores, first_key, tokens, first_column, one_part(sums), {});
   }
 
   // Until all products but the latest kStillRunning have ended, which gives `results`.
