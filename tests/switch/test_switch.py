@@ -357,3 +357,16 @@ def test_attention_in_forward_mode_is_taken_unforced(device):
     with warpmax.enable() as switch:
         torch.testing.assert_close(derivatives(), want)
     assert switch.served["scaled_dot_product_attention"] == 2
+
+
+def test_gradients_lie_as_the_result_does(device):
+    """So that `nn.MultiheadAttention`, whose tokens come first, need not copy them."""
+    leaves = torch.randn(3, 9, 2, 4, 8, device=device, dtype=torch.bfloat16, requires_grad=True)
+    qkv = [t.permute(1, 2, 0, 3) for t in leaves]
+    grad = torch.randn_like(qkv[0])
+    want = torch.autograd.grad(sdpa(*qkv), qkv, grad)
+    with warpmax.enable(force=True):
+        out = sdpa(*qkv)
+    got = torch.autograd.grad(out, qkv, grad)
+    assert_close(got, want, atol=0.05, rtol=0.02)
+    assert [t.stride() for t in got] == [out.stride()] * 3 == [grad.stride()] * 3

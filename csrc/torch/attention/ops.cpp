@@ -49,11 +49,12 @@ AttentionResults allocate_results(const AttentionInputs& inputs, const Values& a
   return results;
 }
 
-// But for the bias's.
+// But for the bias's. They lie as `out` does, as PyTorch's do, which spares the views before them
+// a copy.
 AttentionGradients allocate_gradients(const AttentionInputs& inputs, const Values& arguments) {
   const Tensor& q = inputs.q;
   const auto like = [&](const Tensor& input) {
-    return allocate(q, input.sym_sizes(), q.scalar_type());
+    return allocate_out(input, input, arguments["out_order"]);
   };
   AttentionGradients gradients{arguments.tensor("grad_out"), arguments.tensor("grad_lse"), like(q),
                                like(inputs.k), like(inputs.v)};
@@ -182,7 +183,7 @@ Values attention_and_tangents_op(const Values& arguments) {
 
 Values keep_for_attention_backward(const Values& arguments, const Values& results) {
   Values kept = arguments;
-  for (const Name name : Names{"wants_lse", "wants_probs", "out_order", "seed", "batch_invariant"})
+  for (const Name name : Names{"wants_lse", "wants_probs", "seed", "batch_invariant"})
     kept.set(name, {});
   for (const Name name : Names{"out", "lse", "lse_residual"}) kept.set(name, results[name]);
   return kept;
@@ -230,7 +231,7 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
              inputs +
                  "Tensor out, Tensor lse, Tensor lse_residual, Tensor grad_out, Tensor? grad_lse, "
                  "bool wants_bias" +
-                 both + later_options_schema(),
+                 both + ", int[]? out_order=None" + later_options_schema(),
              {"grad_q", "grad_k", "grad_v", "grad_bias", "sink_rows"}, attention_backward_op);
   Op::define(library, "attention_and_tangents",
              "Tensor? tangent_q, Tensor? tangent_k, Tensor? tangent_v, Tensor? grad_out, "

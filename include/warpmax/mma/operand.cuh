@@ -23,6 +23,10 @@ struct Operand {
   }
 };
 
+// The two parts of an fp32 number add up to within two units in its last place, or for one more
+// instruction within one.
+enum class Split : uint8_t { kQuick, kClose };
+
 // The tensor cores read only the first 11 bits of an fp32 number. So it is split in two such parts,
 // and a product takes three of theirs: high·high + high·low + low·high.
 template <>
@@ -46,11 +50,11 @@ class Operand<float> {
     float value[8];
   };
 
-  WARPMAX_DEVICE explicit Operand(const Numbers& numbers) {
+  WARPMAX_DEVICE explicit Operand(const Numbers& numbers, Split split = Split::kQuick) {
     WARPMAX_UNROLL
     for (int i = 0; i < 8; ++i) {
       float high = numbers.value[i];
-      low_[i] = __float_as_uint(take_low(high));
+      low_[i] = __float_as_uint(take_low(high, split));
       high_[i] = __float_as_uint(high);
     }
   }
@@ -62,9 +66,9 @@ class Operand<float> {
 
   // Leaves the high part in `number`. The tensor cores truncate the low part, hence its nudge,
   // which must not round that of the largest numbers to infinity.
-  static WARPMAX_DEVICE float take_low(float& number) {
+  static WARPMAX_DEVICE float take_low(float& number, Split split = Split::kQuick) {
     const float whole = number;
-    number = ptx::near_tf32(whole);
+    number = split == Split::kQuick ? ptx::near_tf32(whole) : nearest_tf32(whole);
     return __fmul_rz(whole - number, kLowScale * ptx::kTf32Nudge);
   }
 
@@ -87,6 +91,12 @@ class Operand<float> {
   }
 
  private:
+  // Adds half a unit and truncates. Unlike cvt's, that addition never reaches infinity.
+  static WARPMAX_DEVICE float nearest_tf32(float x) {
+    const float power = __uint_as_float(__float_as_uint(x) & 0xFF800000);
+    return __uint_as_float(__float_as_uint(__fmaf_rz(power, 0x1p-11F, x)) & 0xFFFFE000);
+  }
+
   static constexpr float kLowScale = 0x1p11F;  // or the low parts of tiny numbers would underflow
 
   uint32_t high_[8];

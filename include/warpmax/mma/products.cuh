@@ -16,13 +16,14 @@ using Weights = std::conditional_t<sizeof(T) == 2, uint32_t[kKeys / 4], Fragment
 
 // The fp32 operand of which read(tile) gives the numbers.
 template <int kRows, int kColumns, class Read>
-WARPMAX_DEVICE Operand<float> operand_in(const SharedTile<float, kRows, kColumns>& tile,
-                                         Read read) {
-  return Operand<float>(read(tile));
+WARPMAX_DEVICE Operand<float> operand_in(const SharedTile<float, kRows, kColumns>& tile, Read read,
+                                         Split split = Split::kQuick) {
+  return Operand<float>(read(tile), split);
 }
 
 template <int kRows, int kColumns, class Read>
-WARPMAX_DEVICE Operand<float> operand_in(const SplitTile<kRows, kColumns>& tile, Read read) {
+WARPMAX_DEVICE Operand<float> operand_in(const SplitTile<kRows, kColumns>& tile, Read read,
+                                         Split = Split::kQuick) {
   return {read(tile.high()), read(tile.low)};
 }
 
@@ -51,14 +52,15 @@ WARPMAX_DEVICE Operand<T> along_features(const Tile& tile, int lane, int row, in
 
 // For a sum down its columns.
 template <Side kSide, class Tile, class T = typename Tile::Element>
-WARPMAX_DEVICE Operand<T> along_tokens(const Tile& tile, int lane, int row, int column) {
+WARPMAX_DEVICE Operand<T> along_tokens(const Tile& tile, int lane, int row, int column,
+                                       Split split = Split::kQuick) {
   if constexpr (sizeof(T) == 2) {
     Operand<T> operand;
     kSide == Side::kLeft ? tile.template read_across<true>(lane, row, column, operand.pairs)
                          : tile.template read_down<true>(lane, row, column, operand.pairs);
     return operand;
   } else {
-    return operand_in(tile, [&](const auto& part) {
+    const auto read = [&](const auto& part) {
       Operand<float>::Numbers numbers;
       WARPMAX_UNROLL
       for (int i = 0; i < 8; ++i) {
@@ -68,7 +70,8 @@ WARPMAX_DEVICE Operand<T> along_tokens(const Tile& tile, int lane, int row, int 
             part.read_transposed(lane, row + i / 4 * 8, column + 8 * second_half, second_token);
       }
       return numbers;
-    });
+    };
+    return operand_in(tile, read, split);
   }
 }
 
@@ -199,7 +202,8 @@ WARPMAX_DEVICE void multiply_keys(const SharedTile<T, kRows, kHeadSize>& q, int 
   corrections.add_to(scores);
 }
 
-// out += weights * the rows of v from `first_key` on.
+// out += weights * the rows of v from `first_key` on. A row that sees one key gets its value, with
+// no other error beside that of the split.
 template <class T, class OwnWeights, int kTileKeys, int kValueSize, int kParts>
 WARPMAX_DEVICE void multiply_values(const OwnWeights (&weights)[kParts],
                                     const SharedTile<T, kTileKeys, kValueSize>& v,
@@ -212,10 +216,12 @@ WARPMAX_DEVICE void multiply_values(const OwnWeights (&weights)[kParts],
   const Extent used = extent.in<T>();
   if (used.is_empty()) return;
   const auto add_run = [&](const OwnWeights(&own)[kParts], int own_key, int key) {
-    multiply_run<kKeptColumns>(
-        [&](int p) { return along_keys<T>(own[p], own_key); },
-        [&](int d) { return along_tokens<Side::kRight>(v, lane, first_key + key, d); }, out, kept,
-        used);
+    multiply_run<kKeptColumns>([&](int p) { return along_keys<T>(own[p], own_key); },
+                               [&](int d) {
+                                 return along_tokens<Side::kRight>(v, lane, first_key + key, d,
+                                                                   Split::kClose);
+                               },
+                               out, kept, used);
   };
   if constexpr (sizeof(T) == 2) {
     WARPMAX_UNROLL

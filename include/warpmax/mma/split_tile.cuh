@@ -18,7 +18,7 @@ struct SplitTile : SharedTile<float, kRows, kColumns> {
   // This thread's share.
   template <int kBlockThreads>
   WARPMAX_DEVICE void split() {
-    constexpr auto take_low = Operand<float>::take_low;
+    const auto take_low = [](float& number) { return Operand<float>::take_low(number); };
     WARPMAX_NO_UNROLL
     for (uint32_t first = 4 * threadIdx.x; first < kRows * kColumns; first += 4 * kBlockThreads) {
       const auto own = [&](Part& part) -> float4& {
