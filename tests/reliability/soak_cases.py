@@ -169,7 +169,7 @@ def attention_calls(device, dtype, check, all_loops=True):
         long_rows = _tokens(device, dtype, 1, 40, 9000, 2, 2, (136, 136))  # fp32 sums dQ in fp64
         _dense(check, long_rows, {"deterministic": True})
         smaller_tile = _tokens(device, dtype, max(planes, 1), 150, LONG, 4, 2, (128, 128))
-        _dense(check, smaller_tile, options_for(LONG)[1])
+        _dense(check, smaller_tile, {"causal": True})
         _dense(check, odd_sizes, {"dropout_p": 0.1}, every_kernel.through_probs)
 
 

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import soak_cases
 import torch
 from soak import soak
 from soak_check import faults
@@ -29,3 +30,17 @@ def test_one_wrong_number_is_reported(device, error, wrong_call, report):
 
     x = torch.randn(1000, 64, device=device, dtype=torch.bfloat16)
     assert faults(flaky, lambda x: _reference.probabilities(x), x, {"x": x}, 5) == [report]
+
+
+@pytest.mark.parametrize("group", ["attention-wide", "attention-short", "attention-tangents"])
+def test_its_calls_are_valid(group):
+    """So that a mistake in one shows without a GPU."""
+    calls, dtype = soak_cases.GROUPS[group][0]
+    fits = []
+
+    def check(function, _, grad, arguments, *__):
+        fits.append(function(**arguments).shape == grad.shape)
+
+    calls("cpu", dtype, check)
+    assert fits
+    assert all(fits)
