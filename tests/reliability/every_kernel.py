@@ -346,6 +346,8 @@ GROUPS = {
         (corrupt_offset_calls, torch.bfloat16),
         (on_sm80(corrupt_offset_calls), torch.bfloat16),
         (corrupt_offset_calls, torch.float32),
+    ],
+    "corrupt-cache": [
         (corrupt_cache_calls, torch.bfloat16),
         (on_sm80(corrupt_cache_calls), torch.bfloat16),
         (corrupt_cache_calls, torch.float32),

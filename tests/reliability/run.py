@@ -21,9 +21,11 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parent
 PARTS = ["cases", "soak", "delays", "sanitizers", "stress"]
 TOOLS = ["memcheck", "initcheck", "synccheck"]
-HOPPER_GROUPS = ["crowded", "attention"]
-GROUPS = [*HOPPER_GROUPS, "attention-sm80", "short", "wide", "masks", "cache", "merge", "corrupt"]
-GROUPS += ["tangents", "softmax-fp16", "softmax-bf16", "softmax-family"]
+# Those that reach Hopper's backward kernel, and those for memcheck alone.
+HOPPER_GROUPS = ["crowded", "attention", "short", "masks", "cache"]
+CORRUPT_GROUPS = ["corrupt-cache", "corrupt"]
+GROUPS = [*HOPPER_GROUPS, *CORRUPT_GROUPS, "attention-sm80", "wide", "merge", "tangents"]
+GROUPS += ["softmax-fp16", "softmax-bf16", "softmax-family"]
 SOAK_GROUPS = ["race", *(f"attention-{kind}" for kind in ("bf16", "fp16", "sm80", "short", "wide"))]
 SOAK_GROUPS += [f"attention-{kind}" for kind in ("side-by-side", "masks", "merge")]
 SOAK_GROUPS += ["attention-cache", "attention-cache-others", "attention-tangents"]
@@ -118,7 +120,7 @@ def sanitizers(options):
         (tool, group)
         for group in options.groups
         for tool in options.tools
-        if group != "corrupt" or tool == "memcheck"
+        if group not in CORRUPT_GROUPS or tool == "memcheck"
     ]
     with ThreadPoolExecutor(options.jobs) as pool:
         verdicts = [pool.submit(sanitize, *pair, options.limit) for pair in runs]

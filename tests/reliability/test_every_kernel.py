@@ -18,7 +18,7 @@ LIBRARY = native.__file__
 
 
 def sanitizers_driver():
-    every_kernel.run_groups("cuda", set(every_kernel.GROUPS) - {"corrupt"})
+    every_kernel.run_groups("cuda", set(every_kernel.GROUPS) - {"corrupt", "corrupt-cache"})
 
 
 def soak_once():
