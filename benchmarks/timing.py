@@ -33,6 +33,12 @@ def device_seconds(work: Work, calls: int = 5, rounds: int = 5) -> float:
     return float(statistics.median(times))
 
 
+def rested_seconds(work: Work) -> float:
+    """`device_seconds` after a rest, as a GPU at its power limit has lowered its clock."""
+    time.sleep(0.1)
+    return device_seconds(work)
+
+
 def _await_gpu() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

@@ -1,7 +1,6 @@
 """Times decoding from a paged cache against the memory limit, and what paging and batch
 invariance cost a long forward pass."""
 
-import time
 from functools import partial
 
 import torch
@@ -20,12 +19,6 @@ DECODING = {
     "One of 32,768": [32_768],
 }
 PROMPTS = [(8, 2048), (2, 8192)]  # batch and tokens
-REST_SECONDS = 0.1  # so that each starts below the GPU's power limit, as the first does
-
-
-def _rested_seconds(work: timing.Work) -> float:
-    time.sleep(REST_SECONDS)
-    return timing.device_seconds(work)
 
 
 def _tokens(*shape: int) -> Tensor:
@@ -77,11 +70,11 @@ def measure_prompt(batch: int, length: int) -> Record:
     for invariant in (False, True):
         dense = partial(warpmax.attention, q, k, v, causal=True, batch_invariant=invariant)
         _check(dense()[0], q[0], k[0], v[0])
-        seconds.append(_rested_seconds(dense))
+        seconds.append(timing.rested_seconds(dense))
     for cache in caches:
         paged = partial(warpmax.attention_cached, q, **cache)  # type: ignore[arg-type]
         _check(paged()[0], q[0], *_gathered(cache, 0))
-        seconds.append(_rested_seconds(paged))
+        seconds.append(timing.rested_seconds(paged))
     return {"cell": f"{batch} of {length}", "seconds": seconds}
 
 

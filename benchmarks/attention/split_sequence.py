@@ -1,7 +1,6 @@
 """Checks and times each rank's kernels and merges for a split sequence, beside one whole call.
 It also times the largest logit, which QK-clip needs."""
 
-import time
 from functools import partial
 
 import torch
@@ -15,7 +14,6 @@ from benchmarks.attention.ranks_in_turn import RanksInTurn
 from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 
 RANKS = 8
-REST_SECONDS = 0.1
 MAX_LOGIT_CELLS = [
     Cell("causal", 2, 8192, 8192, 32, 8, 128),
     Cell("causal", 2, 4096, 4096, 32, 32, 192, 128),
@@ -82,7 +80,6 @@ def max_logit_cost(cell: Cell) -> Record:
     inputs = cell.inputs("cuda")
     seconds = []
     for wanted in (False, True):
-        time.sleep(REST_SECONDS)
         call = partial(
             warpmax.attention,
             inputs.q,
@@ -91,7 +88,7 @@ def max_logit_cost(cell: Cell) -> Record:
             causal=inputs.causal,
             return_max_logit=wanted,
         )
-        seconds.append(timing.device_seconds(call))
+        seconds.append(timing.rested_seconds(call))
     return {"cell": cell.label(), "seconds": seconds}
 
 
