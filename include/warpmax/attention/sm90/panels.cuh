@@ -33,17 +33,17 @@ WARPMAX_DEVICE void prefetch_panels(const Params& params, const CUtensorMap& map
   }
 }
 
-// Starts result = rows * keys, transposed, summing over kSize features. Each run of kRun of the
-// keys' features starts a panel.
+// Starts result = rows * keys, transposed, summing over kSize features, or adds that to it. Each
+// run of kRun of the keys' features starts a panel.
 template <class T, int kSize, int kRun = kSize, int kKeys>
 WARPMAX_DEVICE void start_dot(const ptx::SharedMatrix& rows, const ptx::SharedMatrix& keys,
-                              Fragment<float, kKeys>& result) {
+                              Fragment<float, kKeys>& result, bool adds = false) {
   ptx::begin_products();
   WARPMAX_UNROLL
   for (int d = 0; d < kSize; d += 16) {
     const int column = d / kRun * ceil_div(kRun, kPanelColumns) * kPanelColumns + d % kRun;
     ptx::Product<kKeys>::template from_shared<T>(result.value, rows.at(0, d), keys.at(0, column),
-                                                 d > 0);
+                                                 adds || d > 0);
   }
   ptx::commit_products();
 }

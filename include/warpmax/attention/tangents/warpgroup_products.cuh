@@ -19,14 +19,7 @@ struct WarpgroupProducts {
                                        const Keys& keys, int first_key,
                                        Fragment<float, kKeys>& result) {
     const ptx::SharedMatrix left = matrix(rows, first_row & -ptx::kWarpgroupRows);
-    const ptx::SharedMatrix right = matrix(keys, first_key);
-    ptx::begin_products();
-    WARPMAX_UNROLL
-    for (int d = 0; d < kSize; d += 16) {
-      ptx::Product<kKeys>::template from_shared<T>(result.value, left.at(0, d), right.at(0, d),
-                                                   kAdds || d > 0);
-    }
-    ptx::commit_products();
+    sm90::start_dot<T, kSize>(left, matrix(keys, first_key), result, kAdds);
   }
 
   template <int kPairs, class T, int kKeys, int kColumns>
