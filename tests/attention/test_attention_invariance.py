@@ -45,11 +45,11 @@ def check_every_way(sequences, cuts, **options):
 
 
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
-@pytest.mark.parametrize("size", [24, 128, 256])
-def test_training_prefill_and_decoding_agree(device, dtype, size):
+@pytest.mark.parametrize("sizes", [(24, 24), (128, 128), (192, 128), (256, 256)])
+def test_training_prefill_and_decoding_agree(device, dtype, sizes):
     edge = EDGES[device]
     lengths = [edge + 150, 70]
-    sequences = make_sequences(device, dtype, lengths, lengths, 4, 2, size)
+    sequences = make_sequences(device, dtype, lengths, lengths, 4, 2, *sizes)
     cuts = [
         [(edge + 150, 1), (1, 1)],
         [(edge + 1, 1), (65, 1)],
@@ -91,11 +91,14 @@ def test_other_rows_and_hidden_keys_change_nothing(device, dtype):
     assert_same_bits(warpmax.attention(q, k, v, **INVARIANT)[:, :200:2], want)
 
 
-@pytest.mark.parametrize(("queries", "size"), [(2, 32), (2, 128), (40, 64), (40, 128), (20, 256)])
-def test_the_size_of_the_batch_changes_nothing(device, queries, size):
+@pytest.mark.parametrize(
+    ("queries", "sizes"),
+    [(2, [32]), (2, [128]), (40, [64]), (40, [128]), (20, [256]), (1, [256]), (40, [192, 128])],
+)
+def test_the_size_of_the_batch_changes_nothing(device, queries, sizes):
     """On a GPU, the larger ones leave blocks to fold several chunks themselves."""
     keys, batches = (9000, [3, 40, 700]) if device == "cuda" else (300, [3])
-    q, k, v = make_qkv(device, torch.bfloat16, 1, queries, keys, 8, 2, size)
+    q, k, v = make_qkv(device, torch.bfloat16, 1, queries, keys, 8, 2, *sizes)
     options = INVARIANT | {"sink": 8 + torch.randn(8, device=device), "return_lse": True}
     wanted = warpmax.attention(q, k, v, **options)
     for batch in batches:

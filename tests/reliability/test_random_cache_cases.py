@@ -28,6 +28,8 @@ def random_sequences(rng, device, same_queries):
     sizes = [rng.choice([8, 32, 64, 128, 256, 8 * rng.randint(1, 32)])] * 2
     if chance(rng, 0.2):
         sizes[1] = 8 * rng.randint(1, 32)
+    elif sizes[0] == 256 and chance(rng, 0.4):
+        sizes = [192, 128]
     key_heads = rng.randint(1, 3)
     heads = key_heads * rng.choice([1, 1, 2, 4, 7, 16])
     scores = MOST_PRODUCTS[device] // (heads * max(sizes))

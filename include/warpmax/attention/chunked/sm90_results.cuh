@@ -1,6 +1,6 @@
 // The end of a chunk on Hopper. Its sums are folded into those of the item's earlier chunks, which
-// are parked in shared memory. An item that has all of its rows' keys writes their results itself,
-// with the arithmetic of finish_kernel().
+// are parked in shared memory or the workspace. An item that has all of its rows' keys writes their
+// results itself, with the arithmetic of finish_kernel().
 #pragma once
 
 #include "warpmax/attention/chunked/fold.cuh"
@@ -26,8 +26,7 @@ class Results<Chunked<Traits>> {
     WARPMAX_UNROLL
     for (int r = 0; r < 2; ++r) {
       factors.folds[r] = {parked_totals_[r], softmax.total(at.args, r)};
-      if constexpr (Shared::kParksSums)
-        parked_totals_[r] = at.ends_item ? WeightSum<float>{} : factors.folds[r].total();
+      parked_totals_[r] = at.ends_item ? WeightSum<float>{} : factors.folds[r].total();
     }
     if (!at.ends_item) return factors;
 
@@ -42,11 +41,10 @@ class Results<Chunked<Traits>> {
   }
 
   WARPMAX_DEVICE void store(const End& at, Sums& out, const Factors& factors) {
-    if constexpr (Shared::kParksSums) {
-      if (has_parked_) fold_parked(at, out, factors);
-      has_parked_ = !at.ends_item;
-      if (has_parked_) return park(at, out);
-    }
+    // Around a branch the largest size would spill, so with nothing parked it folds in zeros.
+    if (has_parked_ || !Shared::kHoldsParkedSums) fold_parked(at, out, factors);
+    has_parked_ = !at.ends_item;
+    if (has_parked_) return park(at, out);
     if (uniform(at.work.split) != kOnlySplit)
       return chunked::store_partial(at.args, at.work, at.first_row(), out);
     if (at.args.batch_invariant) {
@@ -58,8 +56,15 @@ class Results<Chunked<Traits>> {
   }
 
  private:
-  // Where a lane parks four sums from `element` on. A warp's first ones lie in its own `rows`.
+  // Where a lane parks four sums from `element` on. No other thread touches them.
   static WARPMAX_DEVICE float4& parked(const End& at, int lane, int element) {
+    if constexpr (!Shared::kHoldsParkedSums) {
+      const uint32_t warp = blockIdx.x * Shared::kConsumerWarps + at.warp;
+      float4* own =
+          reinterpret_cast<float4*>(at.args.parked_sums) + (warp * Sums::kSize / 4 * kLanes + lane);
+      return own[element / 4 * kLanes];
+    }
+    // A warp's first ones lie in its own `rows`.
     using Rows = typename Shared::Rows;
     constexpr int kElements = sizeof(Rows) / sizeof(float) / kLanes;
     Rows* rows = element < kElements ? at.shared.rows
@@ -75,11 +80,12 @@ class Results<Chunked<Traits>> {
       parked(at, lane, e) = {out[e], out[e + 1], out[e + 2], out[e + 3]};
   }
 
-  static WARPMAX_DEVICE void fold_parked(const End& at, Sums& out, const Factors& factors) {
+  WARPMAX_DEVICE void fold_parked(const End& at, Sums& out, const Factors& factors) const {
     const int lane = fresh_lane_index();
     WARPMAX_UNROLL
     for (int e = 0; e < out.kSize; e += 4) {
-      const float4 four = parked(at, lane, e);
+      const float4& place = parked(at, lane, e);
+      const float4 four = Shared::kHoldsParkedSums ? place : ptx::load_or_zero(has_parked_, &place);
       const float so_far[] = {four.x, four.y, four.z, four.w};
       WARPMAX_UNROLL
       for (int n = 0; n < 4; ++n)

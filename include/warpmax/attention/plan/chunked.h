@@ -30,17 +30,19 @@ struct ChunkedShape {
 
 inline constexpr ChunkedShape kChunkedShapes[] = {{64, 64, {128, 64}, {128, 128}},
                                                   {128, 128, {128, 64}, {128, 128}},
+                                                  {192, 128, {64, 64}, {128, 128}},
                                                   {256, 256, {64, 64}, {128, 64}}};
 inline constexpr int kChunkedShapeCount = std::extent_v<decltype(kChunkedShapes)>;
 inline constexpr int kMaxChunkedHeadSize = kChunkedShapes[kChunkedShapeCount - 1].head_size;
 
-// The products of the largest size hide the options' branches.
+// The products of the largest sizes hide the options' branches.
 constexpr bool has_plain_variant(const ChunkedShape& shape) {
   return shape.rows[0] > shape.rows[1];
 }
 
-// Whether Hopper's kernel has room for a second set of sums, which a batch-invariant item needs.
-constexpr bool parks_sums(int value_size) { return value_size <= 128; }
+// A batch-invariant item needs a second set of sums. Hopper's kernel parks those in the workspace
+// where shared memory has no room.
+constexpr bool parks_sums_in_workspace(const ChunkedShape& shape) { return shape.head_size > 128; }
 
 // The order's items are the first splits of all tiles. The device decides how many of the extra
 // items there are, and whose further splits they take; see schedule/chunks.h.
@@ -52,9 +54,10 @@ struct ChunkedPlan : Plan {
   // These follow the parts of `workspace`.
   int64_t refusal_bytes = 0;
   int64_t schedule_bytes = 0;
+  int64_t parked_bytes = 0;  // a tile of sums for each block
 
   constexpr int64_t workspace_bytes() const {
-    return workspace.bytes() + refusal_bytes + schedule_bytes;
+    return workspace.bytes() + refusal_bytes + schedule_bytes + parked_bytes;
   }
 };
 
@@ -66,8 +69,7 @@ constexpr void plan_chunked_tiles(const ChunkedParams& params, const Device& dev
   const ChunkedShape& shape = kChunkedShapes[plan.head_shape];
   const bool has_keys =
       params.size[kKey] > 0 && (params.cache ? params.cache.pages : params.key_tokens()) > 0;
-  const bool has_room = !params.batch_invariant || parks_sums(shape.value_size);
-  plan.kernel = has_keys && has_room ? device.half_kernel : Kernel::kSm80;
+  plan.kernel = has_keys ? device.half_kernel : Kernel::kSm80;
   if (plan.kernel == Kernel::kSm90) {
     if (has_plain_variant(shape)) plan.variant = choose_variant(params, true);
     plan.tile = shape.sm90;
@@ -119,6 +121,9 @@ constexpr ChunkedPlan make_chunked_plan(const ChunkedParams& params, const Devic
     if (plan.blocks > plan.resident_blocks) plan.workspace.counter = aligned(sizeof(uint32_t));
     plan.blocks = smaller(plan.blocks, plan.resident_blocks);
     rows = 2 * extra_rows;  // see first_split_place()
+    const ChunkedShape& shape = kChunkedShapes[plan.head_shape];
+    if (params.batch_invariant && parks_sums_in_workspace(shape))
+      plan.parked_bytes = plan.blocks * plan.tile.rows * shape.value_size * sizeof(float);
   }
   plan.workspace.split_sums = aligned(rows * sizeof(WeightSum<float>));
   plan.workspace.split_values = aligned(rows * params.value_size * sizeof(float));

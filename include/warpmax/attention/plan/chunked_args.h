@@ -20,6 +20,8 @@ struct ChunkedArgs : KernelArgs {
   uint32_t* first_split_chunks = nullptr;
   uint32_t* first_extra_item = nullptr;  // of each sequence, and then their number
 
+  float* parked_sums = nullptr;  // see parks_sums_in_workspace()
+
   // Whether an item that goes on from one key's tile to another's starts its sums anew.
   WARPMAX_INLINE bool starts_chunk(uint32_t key, uint32_t next_key) const {
     return batch_invariant && key / kInvariantChunkKeys != next_key / kInvariantChunkKeys;
@@ -48,6 +50,7 @@ inline ChunkedArgs make_chunked_args(const ChunkedParams& params, const ChunkedP
   args.refused = parts.take<uint8_t>(plan.refusal_bytes);
   args.first_split_chunks = parts.take<uint32_t>(plan.schedule_bytes);
   if (args.first_split_chunks != nullptr) args.first_extra_item = args.first_split_chunks + 1;
+  args.parked_sums = parts.take<float>(plan.parked_bytes);
   return args;
 }
 

@@ -89,7 +89,7 @@ class Consumer {
   WARPMAX_DEVICE void take_step(KeyTile tile) {
     testing::note_loop<Consumer, kStepOptions, kOrdinary>();
     const bool starts_item = tile.is(kStartsItem);
-    const bool starts_sums = tile.is(kStartsItem | (Shared::kParksSums ? kStartsChunk : 0));
+    const bool starts_sums = tile.is(kStartsItem | (kIsChunked<Traits> ? kStartsChunk : 0));
     const bool ends_sums = starts_sums && items_ > 0;
     items_ += starts_item;
 
@@ -108,7 +108,7 @@ class Consumer {
     TileRules<T, Traits::kKeys, kStepOptions, bias_keys(kStepOptions)> rules(
         args_, shared_.work(items_ - 1), first_row(), tile);
     const auto ending = [&] {
-      const bool ends_item = starts_item || !Shared::kParksSums;
+      const bool ends_item = starts_item || !kIsChunked<Traits>;
       return ending_of(items_ - 1 - ends_item, ends_item);
     };
     typename Results<Traits>::Factors factors;  // 1 / l for the last O, which is being multiplied

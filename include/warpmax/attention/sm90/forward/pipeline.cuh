@@ -90,10 +90,10 @@ struct Pipeline {
   static constexpr bool kStagesBias =
       !kIsChunked<Traits> && Traits::kGeneral && kBiasPanels > 0 && kStages* kBiasBytes <= kRoom;
   static constexpr int kSumsBytes = Traits::kRows * Traits::kValueSize * sizeof(float);
-  static constexpr bool kParksSums = kIsChunked<Traits> && kSumsBytes <= kRoom;
-  static constexpr int kAnnexBytes = kStagesBias  ? kStages * kBiasBytes
-                                     : kParksSums ? kSumsBytes - kRowsBytes
-                                                  : 0;
+  static constexpr bool kHoldsParkedSums = kIsChunked<Traits> && kSumsBytes <= kRoom;
+  static constexpr int kAnnexBytes = kStagesBias        ? kStages * kBiasBytes
+                                     : kHoldsParkedSums ? kSumsBytes - kRowsBytes
+                                                        : 0;
   static constexpr bool kDoublesQueries = kQueryBytes <= kRoom;
   static constexpr bool kDoublesQueriesWithAnnex = kQueryBytes + kAnnexBytes <= kRoom;
   static constexpr int kSpareBytes = kDoublesQueriesWithAnnex

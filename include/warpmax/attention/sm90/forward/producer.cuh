@@ -39,7 +39,7 @@ class Producer {
     KeyTile next{};
     const auto look_ahead = [&](const Work& work) {
       const bool exists = tiles.next(args_, work, next);
-      if constexpr (Shared::kParksSums) {
+      if constexpr (kIsChunked<Traits>) {
         if (args_.starts_chunk(tile.key, next.key)) next.flags |= kStartsChunk;
       }
       if (exists && next.flags == 0) tile.flags |= kOrdinaryFollows;
