@@ -207,6 +207,8 @@ def test_the_low_level_pass_fixes_its_splits(device):
     out = _flash_attn_varlen_forward(*arguments, 0.0, 0.125, True, block_table=table, num_splits=1)
     alone = warpmax.attention(*(t[None] for t in sequences[0]), causal=True, batch_invariant=True)
     assert_same_bits(out[0][:7], alone[0])
+    with pytest.raises(RuntimeError, match="num_splits > 1"):
+        _flash_attn_varlen_forward(*arguments, 0.0, 0.125, True, block_table=table, num_splits=2)
 
 
 def test_the_low_level_pass_takes_a_block_table_with_both_ends(device):

@@ -74,7 +74,7 @@ def _flash_attn_varlen_forward(
 
     A sequence's keys are those of its slot from `leftpad_k` up to `seqused_k`. Tokens in no
     sequence get the zeros that `zero_tensors` asks for, with or without it. With a `block_table`,
-    `num_splits` is `flash_attn_with_kvcache`'s.
+    `num_splits` is 0 or 1, which mean what they do to `flash_attn_with_kvcache`.
     """
     window = window_size_left, window_size_right
     options = score_options(softmax_scale, causal, window, softcap, alibi_slopes)
@@ -82,6 +82,8 @@ def _flash_attn_varlen_forward(
     packing = ragged_arguments(q, *sides, seqused_k)
     fixes_splits = integer(num_splits, "num_splits") > 0
     if block_table is not None:
+        if num_splits > 1:  # flash-attn's own error
+            raise RuntimeError("num_splits > 1 is not supported with a block_table; pass 0 or 1")
         out, lse = attend_to_pages(
             q, k, v, packing, block_table, options, dropout_p, leftpad_k, fixes_splits
         )
