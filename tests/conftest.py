@@ -47,7 +47,7 @@ def device(request):
 
 @pytest.fixture(scope="module")
 def ranks(device):
-    """Processes on gloo, or on NCCL where there is a GPU for each."""
+    """Processes on gloo, or on NCCL. They share GPUs where there are too few."""
     with Ranks(device) as processes:
         yield processes
 

@@ -1,4 +1,4 @@
-"""Long-lived processes that run a function together: on gloo over loopback, or on a GPU each."""
+"""Long-lived processes that run a function together: on gloo or NCCL, over loopback."""
 
 import contextlib
 import datetime
@@ -13,7 +13,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -35,8 +34,6 @@ class Ranks(contextlib.ExitStack):
         return self._on_each(2, _script, str(path))
 
     def _on_each(self, count, *task):
-        if self.device == "cuda" and torch.cuda.device_count() < count:
-            pytest.skip(f"needs {count} GPUs")
         spawn = multiprocessing.get_context("spawn")
         for rank in range(len(self.processes), count):
             process = ProcessPoolExecutor(1, spawn, _start, (self.device, rank))
@@ -58,7 +55,10 @@ def _start(device, rank):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     if device == "cuda":
-        torch.cuda.set_device(rank)
+        # NCCL lets ranks share a GPU only if it takes them for different machines.
+        machine, gpu = divmod(rank, torch.cuda.device_count())
+        os.environ.update(NCCL_HOSTID=f"machine-{machine}", NCCL_NET="Socket")
+        torch.cuda.set_device(gpu)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
