@@ -13,7 +13,14 @@ from benchmarks.attention.checks import check_output
 from benchmarks.attention.ranks_in_turn import RanksInTurn
 from benchmarks.results import Record, argument_parser, parse_for_gpu, save, table
 
-RANKS = 8
+# With their numbers of ranks.
+CELLS = [
+    (Cell("causal", 1, 2**17, 2**17, 16, 16, 128), 8),
+    (Cell("causal", 1, 2**17, 2**17, 16, 2, 128), 8),
+    (Cell("causal", 1, 50_010, 50_010, 12, 4, 64), 3),
+    (Cell("causal", 2, 2**15, 2**15, 32, 8, 128), 4),
+    (Cell("causal", 1, 2**16, 2**16, 32, 8, 128), 16),
+]
 MAX_LOGIT_CELLS = [
     Cell("causal", 2, 8192, 8192, 32, 8, 128),
     Cell("causal", 2, 4096, 4096, 32, 32, 192, 128),
@@ -22,9 +29,9 @@ MAX_LOGIT_CELLS = [
 ]
 
 
-def held_by(rank: int, whole: Tensor) -> Tensor:
-    chunks = whole.detach().chunk(2 * RANKS, 1)
-    return torch.cat([chunks[rank], chunks[-1 - rank]], 1)
+def dealt_out(whole: Tensor, ranks: int) -> list[Tensor]:
+    chunks = whole.detach().chunk(2 * ranks, 1)
+    return [torch.cat([chunks[rank], chunks[-1 - rank]], 1) for rank in range(ranks)]
 
 
 def put_together(parts: list[Tensor]) -> Tensor:
@@ -39,7 +46,7 @@ def peak_bytes(work: timing.Work) -> int:
     return int(torch.cuda.max_memory_allocated() - before)
 
 
-def measure(cell: Cell) -> Record:
+def measure(cell: Cell, ranks: int) -> Record:
     inputs = cell.inputs("cuda")
     qkv = [leaf.requires_grad_() for leaf in inputs.leaves()]
     forward = partial(warpmax.attention, *qkv, causal=True)
@@ -47,13 +54,13 @@ def measure(cell: Cell) -> Record:
     grad = torch.randn_like(out)
     backward = partial(torch.autograd.grad, out, qkv, grad, retain_graph=True)
 
-    ranks = range(RANKS)
-    parts = [[held_by(rank, t) for t in qkv] for rank in ranks]
+    parts = list(zip(*(dealt_out(t, ranks) for t in qkv), strict=True))
     turns = RanksInTurn(parts, "zigzag", {"causal": True}, {})
-    forwards = [partial(turns.forward, rank) for rank in ranks]
-    results = [work() | {"grad_out": held_by(rank, grad)} for rank, work in enumerate(forwards)]
+    forwards = [partial(turns.forward, rank) for rank in range(ranks)]
+    grads = dealt_out(grad, ranks)
+    results = [work() | {"grad_out": own} for work, own in zip(forwards, grads, strict=True)]
     sums = turns.zero_sums()
-    backwards = [partial(turns.backward, rank, results[rank], sums) for rank in ranks]
+    backwards = [partial(turns.backward, rank, results[rank], sums) for rank in range(ranks)]
     found = [[result["out"] for result in results], [work()["grad_q"] for work in backwards]]
     found += [[pair[side] for pair in sums] for side in range(2)]
     check_output("the split call", inputs, put_together(found[0]))
@@ -108,22 +115,23 @@ def report(results: Record) -> str:
     rows = []
     for record in results["cells"]:
         for direction, found in record.items():
-            share, slowest = found["whole"] / RANKS, max(found["ranks"])
-            figures = (share * 1e3, slowest * 1e3, slowest / share, found["bytes"])
-            rows.append([found["cell"], direction, *(f"{figure:.2f}" for figure in figures)])
-    times = ["An eighth of one call, ms", "Slowest rank, ms", "Ratio"]
-    header = ["Cell", "Pass", *times, "Peak memory / the rank's q"]
+            ranks = len(found["ranks"])
+            share, slowest = found["whole"] / ranks, max(found["ranks"])
+            mean = sum(found["ranks"]) / ranks
+            figures = (share * 1e3, slowest * 1e3, slowest / share, mean / share, found["bytes"])
+            rows.append([found["cell"], ranks, direction, *(f"{figure:.2f}" for figure in figures)])
+    times = ["Share of one call, ms", "Slowest rank, ms", "Ratio", "Mean rank's ratio"]
+    header = ["Cell", "Ranks", "Pass", *times, "Peak memory / the rank's q"]
     tables = table(header, rows), max_logit_table(results["max logit"])
     return "\n".join([f"Measured on {results['machine']}.\n", *tables])
 
 
 def main() -> None:
     arguments = parse_for_gpu(argument_parser(__doc__))
-    cells = [Cell("causal", 1, 2**17, 2**17, 16, key_heads, 128) for key_heads in (16, 2)]
     results = {
         "machine": timing.machine("cuda"),
         "max logit": [max_logit_cost(cell) for cell in MAX_LOGIT_CELLS],
-        "cells": [measure(cell) for cell in cells],
+        "cells": [measure(cell, ranks) for cell, ranks in CELLS],
     }
     save(arguments, "split_sequence_cuda", results, report(results))
     print(report(results))

@@ -1,6 +1,7 @@
 """One rank's forward and backward pass, over the keys that an exchange brings to it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ._layout import Chunks, Layout
 from ._merge import Merge, rounded_lse
 from ._piece_call import alibi_on_diagonal, piece_arguments, summed, tokens_in
 from ._pieces import MOST_PIECES, Piece, Plan
+from ._side_stream import SideStream
 
 _SEED_BYTES = 8
 
@@ -51,20 +53,28 @@ class Forward(_Pass):
         self._merge = Merge(arguments["q"], arguments["v"])
         wants_maxima = arguments.get("wants_maxima")
         self._maxima = torch.full_like(self._merge.peak, -torch.inf) if wants_maxima else None
+        self._merges = SideStream(arguments["q"].device)
+
+    def close(self) -> None:
+        """Needed after an error, so that no merge outlives its tensors."""
+        self._merges.finish()
 
     def visit(self, source: int, k: Tensor, v: Tensor) -> None:
         for piece, arguments in self._calls(source, k, v):
-            found = forward(arguments | {"wants_lse": True})
-            lse, residual = found["lse"], found["lse_residual"]
-            if "seed" in arguments:  # then it is flat, and starts with a copy of the seed
-                residual = residual.narrow(0, _SEED_BYTES // lse.itemsize, lse.numel()).view_as(lse)
-            alibi = alibi_on_diagonal(self.arguments, piece)
-            self._merge.add(piece.queries, found["out"], lse.double() + alibi, residual)
-            if self._maxima is not None:
-                maxima = tokens_in(piece.queries, self._maxima, -1)
-                maxima.copy_(maxima.maximum(found["row_maxima"].double() + alibi))
+            self._merges.start(partial(self._add, piece, forward(arguments | {"wants_lse": True})))
+
+    def _add(self, piece: Piece, found: Results) -> None:
+        lse, residual = found["lse"], found["lse_residual"]
+        if "seed" in self.arguments:  # then it is flat, and starts with a copy of the seed
+            residual = residual.narrow(0, _SEED_BYTES // lse.itemsize, lse.numel()).view_as(lse)
+        alibi = alibi_on_diagonal(self.arguments, piece)
+        self._merge.add(piece.queries, found["out"], lse.double() + alibi, residual)
+        if self._maxima is not None:
+            maxima = tokens_in(piece.queries, self._maxima, -1)
+            maxima.copy_(maxima.maximum(found["row_maxima"].double() + alibi))
 
     def results(self) -> Results:
+        self._merges.finish()
         lse, residual = self._merge.lse()
         out = self._merge.out.to(self.arguments["q"].dtype)
         maxima = {} if self._maxima is None else {"row_maxima": self._maxima.to(lse.dtype)}
