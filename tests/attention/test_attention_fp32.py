@@ -81,6 +81,15 @@ def test_a_mean_whose_sum_would_overflow(device, queries):
     torch.testing.assert_close(warpmax.attention(q, k, v), v[:, :1].expand_as(q), rtol=1e-6, atol=0)
 
 
+@pytest.mark.cuda
+def test_the_generic_kernel_sums_even_weights_in_short_runs():
+    """A chain of 64 additions is off by 1.2 of fp32's epsilon, and runs of 8 by 0.7."""
+    v = torch.randn(200, 64, 1, 32, device="cuda")
+    out = warpmax.attention(v[:, :1], v, v, scale=0.0, batch_invariant=True)
+    want = v.double().mean(1, keepdim=True)
+    assert (out - want).norm() < 0.9 * torch.finfo(torch.float32).eps * want.norm()
+
+
 def test_the_largest_number_and_infinities(device):
     q, k, v = fp32_qkv(device, 1, 20, 40, heads=1)
     q[..., 0] = 1

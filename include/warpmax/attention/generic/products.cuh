@@ -108,20 +108,32 @@ class Products {
   template <class AnyTokens>
   WARPMAX_DEVICE void add_weighted(const Fragment<Acc, kKeys>& weights, const AnyTokens& tokens,
                                    int column, Fragment<double, kGenericValueColumns>& sums) {
-    ptx::sync_threads();  // the last tiles have been read
+    // In fp32, one chain of all of a tile's additions would round too much where weights are even.
+    constexpr bool kSumsRunsApart = sizeof(Acc) == 4;
+    constexpr int kRunWeights = 16;  // eight keys of two rows
+    ptx::sync_threads();             // the last tiles have been read
     fill<kGenericValueColumns>(v_, tokens, column);
     ptx::sync_threads();  // this is written
     Fragment<Acc, kGenericValueColumns> out{};
     WARPMAX_NO_UNROLL
     for (int holder = 0; holder < 4; ++holder) {
       WARPMAX_UNROLL
-      for (int w = 0; w < weights.kSize; ++w) {
-        const Acc weight = __shfl_sync(kAllLanes, weights[w], holder, 4);
-        const T* values =
-            &v_.element[lane_column(holder) + column_of(w)][lane_column(lane_index())];
+      for (int first = 0; first < weights.kSize; first += kRunWeights) {
+        Fragment<Acc, kGenericValueColumns> run{};
         WARPMAX_UNROLL
-        for (int e = 0; e < out.kSize; ++e) {
-          if (row_of(e) == row_of(w)) out[e] += weight * values[column_of(e)];
+        for (int w = first; w < first + kRunWeights; ++w) {
+          const Acc weight = __shfl_sync(kAllLanes, weights[w], holder, 4);
+          const T* values =
+              &v_.element[lane_column(holder) + column_of(w)][lane_column(lane_index())];
+          WARPMAX_UNROLL
+          for (int e = 0; e < out.kSize; ++e) {
+            if (row_of(e) == row_of(w))
+              (kSumsRunsApart ? run : out)[e] += weight * values[column_of(e)];
+          }
+        }
+        if constexpr (kSumsRunsApart) {
+          WARPMAX_UNROLL
+          for (int e = 0; e < out.kSize; ++e) out[e] += run[e];
         }
       }
     }
