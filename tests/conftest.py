@@ -47,7 +47,7 @@ def device(request):
 
 @pytest.fixture(scope="module")
 def ranks(device):
-    """Processes on gloo, or on NCCL. They share GPUs where there are too few."""
+    """Processes on gloo, or on NCCL with a GPU each, unless `WARPMAX_SHARE_GPUS=1`."""
     with Ranks(device) as processes:
         yield processes
 

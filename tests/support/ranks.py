@@ -7,12 +7,14 @@ import io
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,10 +36,15 @@ class Ranks(contextlib.ExitStack):
         return self._on_each(2, _script, str(path))
 
     def _on_each(self, count, *task):
+        may_share = os.environ.get("WARPMAX_SHARE_GPUS") == "1"
+        if self.device == "cuda" and torch.cuda.device_count() < count and not may_share:
+            pytest.skip(f"needs {count} GPUs, or WARPMAX_SHARE_GPUS=1")
         spawn = multiprocessing.get_context("spawn")
         for rank in range(len(self.processes), count):
             process = ProcessPoolExecutor(1, spawn, _start, (self.device, rank))
             self.processes.append(self.enter_context(process))
+            if self.device == "cuda":  # after many NCCL groups, a process may never end by itself
+                self.callback(process.submit, signal.raise_signal, signal.SIGKILL)
         # A new group each time, so that one failure cannot leave later tests out of step.
         with tempfile.TemporaryDirectory() as folder:
             store = Path(folder, "store").as_uri()
