@@ -9,7 +9,7 @@ import torch
 @functools.cache
 def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
     """Always the same one: PyTorch's few streams go round, and NCCL waits on some of them."""
-    return torch.cuda.Stream(main.device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(main.device, priority=-1)
 
 
 class SideStream:
