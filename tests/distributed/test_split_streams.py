@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from cache_cases import assert_same_bits
 
 from benchmarks.attention.ranks_in_turn import RanksInTurn
 from benchmarks.attention.split_sequence import peak_bytes
@@ -21,8 +22,11 @@ def split_sequence(ranks, **options):
     return RanksInTurn(parts, "zigzag", {"causal": True} | options, {})
 
 
-def assert_same_bits(got, want):
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
+def assert_same_results(got, want):
+    assert got.keys() == want.keys()
+    for name in want:
+        assert not got[name].isnan().any()
+        assert_same_bits(got[name], want[name])
 
 
 def delayed(work, cycles=DELAY_CYCLES):
@@ -53,7 +57,7 @@ def test_a_late_stream_changes_no_bit(monkeypatch, delay, alibi, on_default_stre
             patch.setattr(SideStream, "start", lambda _, job: job())
             want = turns.forward(2)
         delay(monkeypatch)
-        assert_same_bits(turns.forward(2), want)
+        assert_same_results(turns.forward(2), want)
 
 
 def test_memory_does_not_grow_with_the_ranks_while_the_host_is_ahead(monkeypatch):
@@ -69,7 +73,7 @@ def test_a_cuda_graph_holds_the_merges():
         got = turns.forward(2)
     turns.parts.normal_()
     graph.replay()
-    assert_same_bits(got, turns.forward(2))
+    assert_same_results(got, turns.forward(2))
 
 
 def test_no_merge_writes_to_memory_that_an_error_has_freed(monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 import soak_cases
 import torch
 from guard_bands import differentiate
+from run import CORRUPT_GROUPS
 from torch.profiler import ProfilerActivity, profile
 
 from warpmax._ops.extension import native
@@ -18,7 +19,7 @@ LIBRARY = native.__file__
 
 
 def sanitizers_driver():
-    every_kernel.run_groups("cuda", set(every_kernel.GROUPS) - {"corrupt", "corrupt-cache"})
+    every_kernel.run_groups("cuda", set(every_kernel.GROUPS) - set(CORRUPT_GROUPS))
 
 
 def soak_once():

@@ -14,13 +14,13 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 
 #include <array>
 #include <atomic>
 
+#include "op.h"
 #include "switch/calls.h"
 #include "switch/recomputation.h"
 
@@ -94,8 +94,7 @@ Verdict verdict_on(const SdpaCall& call) {
   if (compiled && call.dropout_p != 0) return Verdict::kCompiledDropout;
   if (!is_served(call)) return Verdict::kNotServed;
   // PyTorch's fused kernels have no forward mode, so there is nothing to be slower than.
-  const bool in_forward_mode = torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
-  if (const Verdict verdict = unless_slower(call); verdict != Verdict::kTaken && !in_forward_mode)
+  if (const Verdict verdict = unless_slower(call); verdict != Verdict::kTaken && !in_forward_mode())
     return verdict;
   if (compiled) return by_back_ends();
   return precedents.follow(call, has_mode ? Verdict::kTraced : by_back_ends());
