@@ -129,7 +129,7 @@ struct Backward : torch::autograd::Function<Backward<OpName>> {
       if (ctx->needs_input_grad(i)) wanted.push_back(inputs[i]);
     }
 
-    const Values found = derivative.gradients(record.kept, grads, wanted);
+    const Values found = record.op.gradients(record.kept, grads, wanted);
     variable_list input_grads;
     for (const Name name : inputs) input_grads.push_back(found.tensor(name));
     input_grads.emplace_back();  // of `call`

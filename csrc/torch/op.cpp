@@ -95,6 +95,12 @@ void Op::define(torch::Library& library, const std::string& name, const std::str
   op.serve(library, c10::DispatchKey::Meta);
 }
 
+void Op::define_viewed(const std::string& name, const Op& op, Views views) {
+  Op& viewed = all_ops()[name] = op;
+  viewed.name_ = name;
+  viewed.views_ = views;
+}
+
 void Op::serve(torch::Library& library, c10::DispatchKey key) const {
   auto function = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(*this));
   library.impl(name_.c_str(), torch::dispatch(key, std::move(function)));
@@ -125,7 +131,19 @@ Values Op::without_autograd(const Values& arguments) const {
   return dispatch(arguments);
 }
 
+Values Op::gradients(const Values& kept, const Values& grads, const Names& wanted) const {
+  const auto rule = derivative_->gradients;  // NOLINT(bugprone-unchecked-optional-access)
+  if (views_ == nullptr) return rule(kept, grads, wanted);
+  std::optional<at::AutoDispatchBelowADInplaceOrView> past_autograd;
+  if (!at::GradMode::is_enabled() && !is_transformed()) past_autograd.emplace();
+  return views_(rule(views_(kept), views_(grads), wanted));
+}
+
 Values Op::dispatch(const Values& arguments) const {
+  return views_ == nullptr ? call_boxed(arguments) : views_(call_boxed(views_(arguments)));
+}
+
+Values Op::call_boxed(const Values& arguments) const {
   torch::jit::Stack stack;
   stack.reserve(defaults_.size());
   for (const auto& [name, absent] : defaults_) {

@@ -45,6 +45,7 @@ bool is_transformed();
 class Op {
  public:
   using Kernel = Values (*)(const Values& arguments);
+  using Views = Values (*)(const Values& values);  // its own inverse
 
   // Registers warpmax::name. Saved programs name the released arguments, so a new one comes last
   // and has a default.
@@ -52,11 +53,16 @@ class Op {
                      const Names& results, Kernel kernel,
                      std::optional<Derivative> derivative = std::nullopt);
 
+  // The same op under another name, for tensors that `views` turns into its own, and back. Autograd
+  // records no views then, whose nodes would add a third to the host's time for a call.
+  static void define_viewed(const std::string& name, const Op& op, Views views);
+
   static const Op& named(std::string_view name);
 
   // The cheapest call that is still right. Profilers, dispatch modes and fake tensors see it.
   Values operator()(Values arguments) const;
   Values without_autograd(const Values& arguments) const;
+  Values gradients(const Values& kept, const Values& grads, const Names& wanted) const;
 
   const std::string& name() const { return name_; }
   const std::vector<Values::Entry>& defaults() const { return defaults_; }
@@ -68,11 +74,13 @@ class Op {
 
   void serve(torch::Library& library, c10::DispatchKey key) const;
   Values dispatch(const Values& arguments) const;
+  Values call_boxed(const Values& arguments) const;
 
   std::string name_;
   std::vector<Values::Entry> defaults_;  // what each absent argument is passed as, in order
   Names results_;
   Kernel kernel_ = nullptr;
+  Views views_ = nullptr;
   std::optional<Derivative> derivative_;
   std::optional<c10::OperatorHandle> handle_;
 };

@@ -370,3 +370,13 @@ def test_gradients_lie_as_the_result_does(device):
     got = torch.autograd.grad(out, qkv, grad)
     assert_close(got, want, atol=0.05, rtol=0.02)
     assert [t.stride() for t in got] == [out.stride()] * 3 == [grad.stride()] * 3
+
+
+def test_a_taken_call_is_one_node_of_the_graph(device):
+    """Each further node would cost the host several microseconds."""
+    q, k, v = tokens(device, torch.float16)
+    with warpmax.enable(force=True):
+        node = sdpa(q, k, v).grad_fn
+    assert "Attention" in node.name()
+    leaves = [before.variable for before, _ in node.next_functions if before is not None]
+    assert list(map(id, leaves)) == [id(q), id(k), id(v)]

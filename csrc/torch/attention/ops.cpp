@@ -204,6 +204,15 @@ Values attention_gradients(const Values& kept, const Values& grads, const Names&
   return gradients;
 }
 
+// Between our [B, S, H, D] and PyTorch's [B, H, S, D].
+Values with_heads_and_tokens_swapped(const Values& values) {
+  static const Names of_tokens{"q", "k", "v", "out"};
+  Values swapped;
+  for (const auto& [name, value] : values)
+    swapped.add(name, contains(of_tokens, name) ? value.toTensor().transpose(1, 2) : value);
+  return swapped;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpmax, library) {
@@ -224,6 +233,7 @@ TORCH_LIBRARY_FRAGMENT(warpmax, library) {
                               call_and_record<Attention>};
   Op::define(library, "attention", forward, {"out", "lse", "lse_residual", "probs"},
              attention_op<false>, derivative);
+  Op::define_viewed("attention_heads_first", Op::named("attention"), with_heads_and_tokens_swapped);
   // Saved programs know the first op's results, so one more needs an op of its own.
   Op::define(library, "attention_and_maxima", forward,
              {"out", "lse", "lse_residual", "probs", "row_maxima"}, attention_op<true>, derivative);

@@ -50,17 +50,27 @@ at::SDPBackend pytorchs_back_end(const SdpaCall& call) {
       call.enable_gqa));
 }
 
-// How that back end lays out its result, which a later view() may rely on. `q` is [B, Sq, H, D].
-std::vector<int64_t> result_order(at::SDPBackend back_end, const Tensor& q) {
+// A tensor whose dimensions lie in the order of the result's, where that back end follows `query`.
+Tensor model_of_result(at::SDPBackend back_end, const Tensor& query) {
+  const c10::SymIntArrayRef strides = query.sym_strides();
+  const auto is_distinct = [&](int dim) {
+    return known_at_least(strides[dim], 1) && !known_equal(strides[dim], strides[(dim + 1) % 3]);
+  };
+  if (is_distinct(0) && is_distinct(1) && is_distinct(2)) return query;
+  // Where the strides leave it open, the back end's own order of the dimensions decides.
+  return query.is_cuda() && back_end == at::SDPBackend::flash_attention
+             ? at::empty_like(query.transpose(1, 2), at::kMeta).transpose(1, 2)
+             : at::empty_like(query, at::kMeta);
+}
+
+// How that back end lays out its result, which a later view() may rely on, as the op's `out_order`.
+std::vector<int64_t> result_order(at::SDPBackend back_end, const Tensor& query) {
   if (back_end == at::SDPBackend::math) return {0, 2, 1};
   std::vector<int64_t> order{0, 1, 2};
   if (back_end == at::SDPBackend::efficient_attention) return order;
-  // The others follow q. Where that is broadcast, their own order of its dimensions decides.
-  const Tensor like = q.is_cuda() && back_end == at::SDPBackend::flash_attention
-                          ? at::empty_like(q, at::kMeta)
-                          : at::empty_like(q.transpose(1, 2), at::kMeta).transpose(1, 2);
-  std::ranges::stable_sort(
-      order, [&](int64_t a, int64_t b) { return like.sym_stride(a) > like.sym_stride(b); });
+  const Tensor model = model_of_result(back_end, query);
+  const c10::SymInt strides[] = {model.sym_stride(0), model.sym_stride(2), model.sym_stride(1)};
+  std::ranges::stable_sort(order, [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
   return order;
 }
 
@@ -129,10 +139,10 @@ Tensor serve(const SdpaCall& call) {
   // pass.
   const bool copies = back_end == at::SDPBackend::math && at::GradMode::is_enabled();
   const auto own = [&](const Tensor& tensor) { return copies ? tensor.clone() : tensor; };
-  const Tensor q = own(call.query).transpose(1, 2);
+  const Tensor q = own(call.query);
   Values arguments{{"q", q},
-                   {"k", own(call.key).transpose(1, 2)},
-                   {"v", own(call.value).transpose(1, 2)},
+                   {"k", own(call.key)},
+                   {"v", own(call.value)},
                    {"scale", scale_of(call)},
                    {"dropout_p", call.dropout_p},
                    {"top_left", true},
@@ -145,8 +155,8 @@ Tensor serve(const SdpaCall& call) {
   } else if (call.mask.defined()) {
     arguments.add("bias", own(call.mask));
   }
-  const Tensor out = Op::named("attention")(std::move(arguments)).tensor("out").transpose(1, 2);
-  return as_no_view(own(out));
+  const Tensor out = own(Op::named("attention_heads_first")(std::move(arguments)).tensor("out"));
+  return is_transformed() ? as_no_view(out) : out;  // only there does autograd see the op's views
 }
 
 Tensor serve(const SoftmaxAlong& call) {
