@@ -1,7 +1,6 @@
 """The ranks of a split sequence, run in turn in one process with nothing sent. Tests use it too."""
 
 from collections.abc import Sequence
-from contextlib import closing
 
 from torch import Tensor
 
@@ -30,11 +29,11 @@ class RanksInTurn:
         return self.shared | dict(zip("qkv", self.parts[rank], strict=True))
 
     def forward(self, rank: int) -> Results:
-        with closing(Forward(self._arguments(rank), self.layout, rank, len(self.parts))) as work:
-            for hop in range(len(self.parts)):
-                source = (rank - hop) % len(self.parts)
-                work.visit(source, *self.parts[source][1:])
-            return work.results()
+        work = Forward(self._arguments(rank), self.layout, rank, len(self.parts))
+        for hop in range(len(self.parts)):
+            source = (rank - hop) % len(self.parts)
+            work.visit(source, *self.parts[source][1:])
+        return work.results()
 
     def zero_sums(self) -> list[list[Tensor]]:
         """For each rank's gradients of k and v."""

@@ -56,11 +56,16 @@ cudaError_t write(const DropoutMask& mask, cudaStream_t stream) {
 }
 
 cudaError_t run(const Merge& merge, cudaStream_t stream) {
-  const int64_t blocks = ceil_div(merge.rows(), generic::kMergeRows);
+  const int64_t blocks = ceil_div(merge.rows(), generic::kMergeThreads);
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  bool has_vector_rows = merge.size[kKey] % generic::kMergeVector == 0;
+  for (const Merge::Part& part : merge.parts) {
+    const auto bytes = static_cast<int>(part.out.strides.along[kKey]);
+    has_vector_rows = has_vector_rows && part.out.has_vector_rows(bytes);
+  }
   return dispatch_type<__half, __nv_bfloat16>(merge.type, [&]<class T>() {
-    return launch_kernel(generic::merge_kernel<T>, blocks, generic::kMergeThreads, 0, stream,
-                         merge);
+    return launch_kernel(generic::merge_kernel<T>, blocks, generic::kMergeThreads, 0, stream, merge,
+                         has_vector_rows);
   });
 }
 

@@ -43,7 +43,7 @@ WARPMAX_DEVICE void load_if(bool wanted, const char* address, uint32_t* words) {
 
 template <class T>
 WARPMAX_DEVICE T load_or_zero(bool wanted, const T* address) {
-  uint32_t words[4] = {};
+  uint32_t words[sizeof(T) > 16 ? sizeof(T) / 4 : 4] = {};
   load_if<sizeof(T)>(wanted, reinterpret_cast<const char*>(address), words);
   T value;
   memcpy(&value, words, sizeof(T));

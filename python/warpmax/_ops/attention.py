@@ -18,7 +18,7 @@ AND_MAXIMA = Op("attention_and_maxima")
 AND_TANGENTS = Op("attention_and_tangents")
 BACKWARD = Op("attention_backward")
 DROPOUT_FACTORS = Op("attention_dropout_factors")
-MERGE = Op("attention_merge_")
+MERGE = Op("attention_merge")
 
 
 def forward(arguments: Arguments) -> Results:

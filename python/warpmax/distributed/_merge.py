@@ -1,33 +1,36 @@
 """Joins attention over several sets of keys into attention over all of them."""
 
-import torch
 from torch import Tensor
 
-from .._arguments import working_type
 from .._ops.attention import MERGE
+from .._ops.op import Results
 from ._layout import Run
-from ._piece_call import tokens_in
 
-
-def rounded_lse(large: Tensor, small: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`large + small` as the kernels hold a log-sum-exp: rounded, and what the rounding lost."""
-    lse = (large + small).to(dtype)
-    return lse, ((large - lse) + small).to(dtype).masked_fill(lse.isneginf(), 0)
+_PIECES_AT_ONCE = 4  # Merge::kMostPieces
 
 
 class Merge:
-    """A row's log-sum-exp is `peak + log(total)`, so that huge scores lose nothing."""
+    """It holds a few pieces back, so that the sums pass through memory less often."""
 
     def __init__(self, q: Tensor, v: Tensor) -> None:
-        rows = (*q.shape[:-3], q.shape[-2], q.shape[-3])
-        self.out = q.new_zeros((*q.shape[:-1], v.shape[-1]), dtype=working_type(q))
-        self.peak = q.new_full(rows, -torch.inf, dtype=torch.float64)
-        self.total = torch.zeros_like(self.peak)
+        self._like = {"q": q, "v": v}
+        self._earlier: list[Tensor] = []
+        self._pieces: list[tuple[Tensor, Tensor, Tensor, int]] = []
+
+    def make_room(self) -> None:
+        """Call it before a piece is computed, which can then reuse the others' memory."""
+        if len(self._pieces) == _PIECES_AT_ONCE:
+            self._earlier = list(self._merged(is_last=False).values())
 
     def add(self, queries: Run, out: Tensor, lse: Tensor, residual: Tensor) -> None:
-        peak, total = (tokens_in(queries, rows, -1) for rows in (self.peak, self.total))
-        so_far = {"sums": tokens_in(queries, self.out), "peak": peak, "total": total}
-        MERGE(so_far | {"out": out, "lse": lse, "residual": residual})
+        start = 0 if isinstance(queries.start, Tensor) else queries.start  # as in tokens_in()
+        self._pieces.append((out, lse, residual, start))
 
-    def lse(self) -> tuple[Tensor, Tensor]:
-        return rounded_lse(self.peak, self.total.log(), self.out.dtype)
+    def results(self) -> Results:
+        return self._merged(is_last=True)
+
+    def _merged(self, is_last: bool) -> Results:
+        pieces, self._pieces = self._pieces, []
+        names = "outs", "lses", "residuals", "starts"
+        lists = {name: [piece[n] for piece in pieces] for n, name in enumerate(names)}
+        return MERGE.dispatch(self._like | lists | {"earlier": self._earlier, "is_last": is_last})

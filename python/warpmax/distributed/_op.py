@@ -4,7 +4,6 @@ Their arguments are those of attention's ops, after the group's name, the layout
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -49,9 +48,9 @@ def _seed_copy(arguments: Arguments) -> Results:
 
 
 def _forward(arguments: Arguments, group: Any, layout: Any, exchange: str) -> Results:
-    with closing(Forward(arguments, layout, group.rank(), group.size())) as work:
-        EXCHANGES[exchange](work, arguments["k"], arguments["v"], group)
-        return work.results() | _seed_copy(arguments)
+    work = Forward(arguments, layout, group.rank(), group.size())
+    EXCHANGES[exchange](work, arguments["k"], arguments["v"], group)
+    return work.results() | _seed_copy(arguments)
 
 
 def _forward_shapes(arguments: Arguments) -> Results:

@@ -1,7 +1,6 @@
 """One rank's forward and backward pass, over the keys that an exchange brings to it."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,10 +10,9 @@ from .._ops.attention import BACKWARD, forward
 from .._ops.op import Results
 from .._ops.options import Arguments
 from ._layout import Chunks, Layout
-from ._merge import Merge, rounded_lse
+from ._merge import Merge
 from ._piece_call import alibi_on_diagonal, piece_arguments, summed, tokens_in
 from ._pieces import MOST_PIECES, Piece, Plan
-from ._side_stream import SideStream
 
 _SEED_BYTES = 8
 
@@ -28,6 +26,15 @@ def chunks_of(arguments: Arguments, side: str, layout: Layout, ranks: int) -> Ch
         arguments.get(f"max_seqlen_{side}", 0),
         arguments.get(f"seqused_{side}"),
     )
+
+
+def _shifted_lse(lse: Tensor, residual: Tensor, shift: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The kernels hold a log-sum-exp rounded, with what the rounding lost. A float `shift` is 0."""
+    if not isinstance(shift, Tensor):
+        return lse, residual
+    large = lse.double() + shift
+    rounded = (large + residual).to(lse.dtype)
+    return rounded, (large - rounded + residual).to(lse.dtype).masked_fill(rounded.isneginf(), 0)
 
 
 class _Pass:
@@ -51,34 +58,31 @@ class Forward(_Pass):
     def __init__(self, arguments: Arguments, layout: Layout, rank: int, ranks: int) -> None:
         super().__init__(arguments, layout, rank, ranks)
         self._merge = Merge(arguments["q"], arguments["v"])
-        wants_maxima = arguments.get("wants_maxima")
-        self._maxima = torch.full_like(self._merge.peak, -torch.inf) if wants_maxima else None
-        self._merges = SideStream(arguments["q"].device)
-
-    def close(self) -> None:
-        """Needed after an error, so that no merge outlives its tensors."""
-        self._merges.finish()
+        self._maxima = None
+        if arguments.get("wants_maxima"):
+            q = arguments["q"]
+            self._maxima = q.new_full(q[..., 0].mT.shape, -torch.inf, dtype=torch.float64)
 
     def visit(self, source: int, k: Tensor, v: Tensor) -> None:
         for piece, arguments in self._calls(source, k, v):
-            self._merges.start(partial(self._add, piece, forward(arguments | {"wants_lse": True})))
+            self._merge.make_room()
+            self._add(piece, forward(arguments | {"wants_lse": True}))
 
     def _add(self, piece: Piece, found: Results) -> None:
         lse, residual = found["lse"], found["lse_residual"]
         if "seed" in self.arguments:  # then it is flat, and starts with a copy of the seed
             residual = residual.narrow(0, _SEED_BYTES // lse.itemsize, lse.numel()).view_as(lse)
         alibi = alibi_on_diagonal(self.arguments, piece)
-        self._merge.add(piece.queries, found["out"], lse.double() + alibi, residual)
+        self._merge.add(piece.queries, found["out"], *_shifted_lse(lse, residual, alibi))
         if self._maxima is not None:
             maxima = tokens_in(piece.queries, self._maxima, -1)
             maxima.copy_(maxima.maximum(found["row_maxima"].double() + alibi))
 
     def results(self) -> Results:
-        self._merges.finish()
-        lse, residual = self._merge.lse()
-        out = self._merge.out.to(self.arguments["q"].dtype)
-        maxima = {} if self._maxima is None else {"row_maxima": self._maxima.to(lse.dtype)}
-        return {"out": out, "lse": lse, "lse_residual": residual} | maxima
+        found = self._merge.results()
+        if self._maxima is not None:
+            found["row_maxima"] = self._maxima.to(found["lse"].dtype)
+        return found
 
 
 class Backward(_Pass):
@@ -108,9 +112,8 @@ class Backward(_Pass):
             for name in ("out", "grad_out", "lse", "lse_residual", "grad_lse")
             if name in self.arguments
         }
-        if isinstance(alibi := alibi_on_diagonal(self.arguments, piece), Tensor):
-            lse, residual = rows["lse"], rows["lse_residual"]
-            rows["lse"], rows["lse_residual"] = rounded_lse(lse - alibi, residual, lse.dtype)
+        alibi = alibi_on_diagonal(self.arguments, piece)
+        rows["lse"], rows["lse_residual"] = _shifted_lse(rows["lse"], rows["lse_residual"], -alibi)
         return rows
 
     def results(self, grad_k: Tensor, grad_v: Tensor) -> Results:

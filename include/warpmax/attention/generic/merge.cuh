@@ -1,55 +1,74 @@
-// A merge, with 16 rows to a warp. A lane works out one row's shares, and all then read that row.
+// A merge. Each thread works out one row's shares, and the block then adds up those rows together.
 #pragma once
 
 #include "warpmax/attention/plan/merge.h"
-#include "warpmax/mma/warp.cuh"
+#include "warpmax/core/integers.h"
+#include "warpmax/ptx/barrier.cuh"
 #include "warpmax/ptx/memory.cuh"
+#include "warpmax/testing/loops.cuh"
 
 namespace warpmax::attention::generic {
 
 inline constexpr int kMergeThreads = 128;
-inline constexpr int kMergeRows = kMergeThreads / kLanes * kWarpRows;
+inline constexpr int kMergeBlocks = 6;  // to a multiprocessor; more would spill
+inline constexpr int kMergeVector = 8;  // features that a thread takes at once, if rows are aligned
+
+template <class T, int kCount>
+struct alignas(smaller<int>(kCount * sizeof(T), 16)) Features {
+  T at[kCount];
+
+  // Zeros for a part that lacks the row.
+  static WARPMAX_DEVICE Features load(const char* row, int index) {
+    return ptx::load_or_zero(row != nullptr, reinterpret_cast<const Features*>(row) + index);
+  }
+
+  template <class Acc>
+  static WARPMAX_DEVICE void store(char* row, int index, const Features<Acc, kCount>& sums) {
+    Features rounded;
+    WARPMAX_UNROLL
+    for (int e = 0; e < kCount; ++e) rounded.at[e] = static_cast<T>(sums.at[e]);
+    reinterpret_cast<Features*>(row)[index] = rounded;
+  }
+};
+
+template <class T, int kCount>
+WARPMAX_DEVICE void add_up_rows(const Merge& merge, const Merge::Row<Accumulator<T>>* rows,
+                                uint32_t row_count) {
+  using Piece = Features<T, kCount>;
+  using Sums = Features<Accumulator<T>, kCount>;
+  testing::note_loop<Merge, sizeof(T), kCount>();
+  const uint32_t runs = merge.size[kKey] / kCount;
+  WARPMAX_NO_UNROLL
+  for (uint32_t number = threadIdx.x; number < row_count * runs; number += kMergeThreads) {
+    const auto& row = rows[number / runs];
+    const int run = number % runs;
+    Sums sums = Sums::load(row.outs[Merge::kEarlier], run);
+    Piece pieces[Merge::kMostPieces];
+    WARPMAX_UNROLL
+    for (int n = 0; n < Merge::kMostPieces; ++n) pieces[n] = Piece::load(row.outs[n], run);
+    ptx::issue_loads_now();
+    WARPMAX_UNROLL
+    for (int e = 0; e < kCount; ++e) {
+      sums.at[e] *= row.shares[Merge::kEarlier];
+      WARPMAX_UNROLL
+      for (int n = 0; n < Merge::kMostPieces; ++n)
+        sums.at[e] += row.shares[n] * static_cast<Accumulator<T>>(pieces[n].at[e]);
+    }
+    merge.is_last ? Piece::store(row.merged, run, sums) : Sums::store(row.merged, run, sums);
+  }
+}
 
 template <class T>
-__global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_constant__ Merge merge) {
+__global__ void __launch_bounds__(kMergeThreads, kMergeBlocks)
+    merge_kernel(const __grid_constant__ Merge merge, bool has_vector_rows) {
   using Acc = Accumulator<T>;
-  const int lane = lane_index();
-  const int64_t first = int64_t{blockIdx.x} * kMergeRows + warp_index() * kWarpRows;
-  Merge::Row<Acc> own{};
-  RowIndex<int64_t> at{};
-  if (lane < kWarpRows && first + lane < merge.rows()) {
-    at = merge.index(first + lane);
-    own = merge.read<Acc>(at);
-    merge.write(at, own);
-  }
-  const int64_t own_sums = merge.sums.strides.offset(at);
-  const int64_t own_out = merge.out.strides.offset(at);
-  const auto from = [](int row, auto value) { return __shfl_sync(kAllLanes, value, row); };
-  const auto sums_of = [&](int row) {
-    return reinterpret_cast<Acc*>(merge.sums.data + from(row, own_sums));
-  };
-
-  for (int start = 0; start < merge.size[kKey]; start += kLanes) {
-    const int feature = start + lane;
-    const auto exists = [&](int row) {
-      return feature < merge.size[kKey] && first + row < merge.rows();
-    };
-    // All loads come before the first store, so that they are on their way at once.
-    Acc sums[kWarpRows];
-    T outs[kWarpRows];
-    WARPMAX_UNROLL
-    for (int row = 0; row < kWarpRows; ++row) {
-      const auto* out = reinterpret_cast<const T*>(merge.out.data + from(row, own_out));
-      sums[row] = ptx::load_or_zero(exists(row), sums_of(row) + feature);
-      outs[row] = ptx::load_or_zero(exists(row), out + feature);
-    }
-    WARPMAX_UNROLL
-    for (int row = 0; row < kWarpRows; ++row) {
-      const Merge::Row<Acc> shares{0, 0, from(row, own.old_share), from(row, own.new_share)};
-      Acc* target = sums_of(row) + feature;
-      if (exists(row)) *target = shares.merged(sums[row], static_cast<Acc>(outs[row]));
-    }
-  }
+  __shared__ Merge::Row<Acc> rows[kMergeThreads];
+  const int64_t first = int64_t{blockIdx.x} * kMergeThreads;
+  const uint32_t count = smaller<int64_t>(merge.rows() - first, kMergeThreads);
+  if (threadIdx.x < count) rows[threadIdx.x] = merge.weigh_row<Acc>(first + threadIdx.x);
+  ptx::sync_threads();  // `rows` is written
+  has_vector_rows ? add_up_rows<T, kMergeVector>(merge, rows, count)
+                  : add_up_rows<T, 1>(merge, rows, count);
 }
 
 }  // namespace warpmax::attention::generic

@@ -1,4 +1,5 @@
-// Adds attention over some keys to attention over others, as the ranks of a split sequence do.
+// Joins attention over several sets of keys into attention over all of them, as the ranks of a
+// split sequence do. It is bound by memory, so one pass takes several pieces.
 #pragma once
 
 #include "warpmax/core/dtype.h"
@@ -8,56 +9,86 @@
 namespace warpmax::attention {
 
 struct Merge {
-  int64_t size[kAxes] = {};  // batch, head, query and feature
-  DType type = DType::kFloat32;
+  static constexpr int kMostPieces = 4;
+  static constexpr int kEarlier = kMostPieces;  // the part that an earlier merge gave
+  static constexpr int kParts = kMostPieces + 1;
 
-  // So far. A row's log-sum-exp is peak + log(total), so that huge scores lose nothing.
-  View sums;   // Acc, with adjacent features
-  View peak;   // double
-  View total;  // double
-  // The new part.
-  View out;
-  View lse;       // double
-  View residual;  // Acc
+  // Attention's results for a run of the queries. An absent part has no tokens.
+  struct Part {
+    View out;  // with adjacent features
+    View lse;
+    View residual;
+    int64_t start = 0;
+    int64_t tokens = 0;
+  };
 
+  // The merged row is the sum of shares[n] * outs[n], over the parts that have the row.
   template <class Acc>
   struct Row {
-    double peak;
-    double total;
-    Acc old_share;
-    Acc new_share;
-
-    WARPMAX_INLINE Acc merged(Acc sum, Acc out) const { return sum * old_share + out * new_share; }
+    const char* outs[kParts];
+    Acc shares[kParts];
+    char* merged;
   };
+
+  int64_t size[kAxes] = {};  // batch, head, query and feature
+  DType type = DType::kFloat32;
+  // A piece's `out` has that type, and so has the last merge's. All else has the working type.
+  bool is_last = false;
+  Part parts[kParts];
+  Part merged;
 
   WARPMAX_INLINE constexpr int64_t rows() const {
     return size[kBatch] * size[kHead] * size[kQuery];
   }
 
-  // Heads are fastest, as in memory.
-  WARPMAX_INLINE constexpr RowIndex<int64_t> index(int64_t number) const {
+  // It also writes the row's log-sum-exp. Rows are numbered with the heads fastest, as in memory.
+  template <class Acc>
+  WARPMAX_INLINE Row<Acc> weigh_row(int64_t number) const {
     const int64_t token = number / size[kHead];
-    return {token / size[kQuery], number % size[kHead], token % size[kQuery]};
+    const RowIndex<int64_t> at{token / size[kQuery], number % size[kHead], token % size[kQuery]};
+    Row<Acc> row{{}, {}, merged.out.row(at)};
+    double large[kParts];
+    double small[kParts] = {};
+    WARPMAX_UNROLL
+    for (int n = 0; n < kParts; ++n) {
+      const RowIndex<int64_t> own{at.batch, at.head, at.query - parts[n].start};
+      large[n] = -INFINITY;
+      if (own.query < 0 || own.query >= parts[n].tokens) continue;
+      row.outs[n] = parts[n].out.row(own);
+      large[n] = *parts[n].lse.row<Acc>(own);
+      small[n] = *parts[n].residual.row<Acc>(own);
+    }
+    // A huge lse would swallow its residual, so the largest is taken out first.
+    const double peak = largest(large);
+    WARPMAX_UNROLL
+    for (int n = 0; n < kParts; ++n) small[n] += large[n] - peak;
+    const double rest = share_out(small, row.shares);
+    const auto lse = static_cast<Acc>(peak + rest);
+    *merged.lse.row<Acc>(at) = lse;
+    *merged.residual.row<Acc>(at) = lse == -INFINITY ? 0 : static_cast<Acc>(peak - lse + rest);
+    return row;
   }
 
-  template <class Acc>
-  WARPMAX_INLINE Row<Acc> read(RowIndex<int64_t> at) const {
-    const double old_peak = *peak.row<double>(at);
-    const double part = *lse.row<double>(at);
-    const double new_peak = Math<double>::max(old_peak, part);
-    // Finite, so that a row with nothing visible gets weights of 0 and not NaN.
-    const double base = Math<double>::max(new_peak, initial_max<double>());
-    const double old_weight = *total.row<double>(at) * weight_of(old_peak, base);
-    const double new_weight = std::exp(part - base + *residual.row<Acc>(at));
-    const double inverse = inverse_of_sum(old_weight + new_weight);
-    return {new_peak, old_weight + new_weight, static_cast<Acc>(old_weight * inverse),
-            static_cast<Acc>(new_weight * inverse)};
+ private:
+  static WARPMAX_INLINE double largest(const double (&numbers)[kParts]) {
+    auto found = initial_max<double>();
+    WARPMAX_UNROLL
+    for (const double number : numbers) found = Math<double>::max(found, number);
+    return found;
   }
 
+  // The softmax of `scores`. Returns their log-sum-exp.
   template <class Acc>
-  WARPMAX_INLINE void write(RowIndex<int64_t> at, const Row<Acc>& row) const {
-    *peak.row<double>(at) = row.peak;
-    *total.row<double>(at) = row.total;
+  static WARPMAX_INLINE double share_out(const double (&scores)[kParts], Acc (&shares)[kParts]) {
+    const double max = largest(scores);
+    double weights[kParts];
+    double total = 0;
+    WARPMAX_UNROLL
+    for (int n = 0; n < kParts; ++n) total += weights[n] = weight_of(scores[n], max);
+    const double inverse = inverse_of_sum(total);
+    WARPMAX_UNROLL
+    for (int n = 0; n < kParts; ++n) shares[n] = static_cast<Acc>(weights[n] * inverse);
+    return max + std::log(total);
   }
 };
 
