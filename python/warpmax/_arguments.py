@@ -35,6 +35,11 @@ def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
+def is_compiled() -> bool:
+    """Under `torch.compile`, and not export. Dynamo answers `is_exporting()` with True in both."""
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+
+
 def check_operand(value: Any, name: str, first: Tensor) -> None:
     """It is a tensor, and a DTensor only if `first` is one."""
     check_tensor(value, name)

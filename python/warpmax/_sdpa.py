@@ -68,7 +68,7 @@ def scaled_dot_product_attention(
                 "inside PyTorch's context_parallel, warpmax takes dense [B, H, S, D] tensors that "
                 "need no broadcasting, and no tensor as attn_mask"
             )
-        return attend_across_ranks(query, key, value, options)
+        return _no_view_if_compiled(attend_across_ranks(query, key, value, options))
 
     leading = None
     if not _is_plain(query, key, value, enable_gqa):
@@ -81,7 +81,15 @@ def scaled_dot_product_attention(
     else:
         out = attend(q, k, v, options, {}).transpose(1, 2)
         out = out if leading is None else out.reshape(*leading, *out.shape[2:])
-    return out if nested is None else _jagged.nested_like(nested, out)
+    return _no_view_if_compiled(out) if nested is None else _jagged.nested_like(nested, out)
+
+
+def _no_view_if_compiled(out: Tensor) -> Tensor:
+    """A compiled function that returns a view and its `detach()` gets the second wrong.
+
+    Inductor drops the copy again.
+    """
+    return out.clone() if _arguments.is_compiled() else out
 
 
 def hidden_by(keep: Tensor) -> Tensor:

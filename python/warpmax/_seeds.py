@@ -5,6 +5,8 @@ from torch import Tensor
 from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint
 
+from . import _arguments
+
 _SEEDS = 2**63 - 1
 # Odd, so that no two parts share a seed, and not the step that the kernels take between heads.
 _PART_STEP = 0x5851F42D4C957F2D
@@ -13,8 +15,7 @@ _functorch_active = torch._C._are_functorch_transforms_active
 
 def draw_seed(device: torch.device) -> Tensor:
     """Drawn on the device, so that the op is pure and each CUDA graph replay draws anew."""
-    # Dynamo answers is_exporting() with True even when it only compiles.
-    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    is_compiled = _arguments.is_compiled()
     if is_compiled and _functorch_active() and functorch_config.activation_memory_budget < 1:
         raise NotImplementedError(
             "dropout under torch.func needs an activation_memory_budget of 1; with less, the "

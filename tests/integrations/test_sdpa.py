@@ -137,3 +137,15 @@ def test_takes_tensors_for_numbers_as_pytorch_does():
     numbers = {"scale": torch.tensor(0.25), "dropout_p": torch.tensor(0.0)}
     want = torch.nn.functional.scaled_dot_product_attention(q, q, q, **numbers)
     torch.testing.assert_close(warpmax.scaled_dot_product_attention(q, q, q, **numbers), want)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 4, 8), (4, 4, 8)])
+def test_a_compiled_function_may_return_the_result_and_its_detached_twin(device, shape):
+    def layer(q):
+        out = warpmax.scaled_dot_product_attention(q, q, q)
+        return out, out.detach()
+
+    q = torch.randn(shape, device=device, requires_grad=True)
+    torch.compiler.reset()
+    got = torch.compile(layer, fullgraph=True, backend="aot_eager")(q)
+    torch.testing.assert_close(got, layer(q))

@@ -193,6 +193,56 @@ def test_compiled_attention_is_taken_and_softmax_is_left(device, dynamic):
     assert "warpmax" not in torch.compiler.config.cache_key_tag
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda out: (out, out[:, 0]),
+        lambda out: (out, out.transpose(1, 2), out.detach()),
+        lambda out: (out[:, :, 0], out[:, :, 1:]),
+        lambda out: (flat := out.transpose(1, 2).flatten(2), flat[:, 0]),
+    ],
+)
+def test_a_compiled_function_may_return_several_views_of_the_result(device, views, dynamic):
+    def layer(q, k, v):
+        return views(sdpa(q, k, v))
+
+    def run(function):
+        results = function(*inputs)
+        return *results, *torch.autograd.grad(sum(r.float().sin().sum() for r in results), inputs)
+
+    # As many heads as tokens, so that a transpose too many would raise nothing.
+    inputs = tokens(device, torch.float16, shape=(2, 4, 4, 8), order=(0, 2, 1))
+    torch.compiler.reset()
+    with warpmax.enable(force=True) as switch:
+        got = run(torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager"))
+    assert switch.served[SDPA]
+    assert_close(got, run(layer), rtol=1e-2, atol=1e-2)
+
+
+def test_a_compiled_result_may_be_changed_in_place(device):
+    def layer(q):
+        return sdpa(*[q.detach()] * 3).add_(q)
+
+    q = tokens(device, torch.float16)[0]
+    torch.compiler.reset()
+    with warpmax.enable(force=True):
+        got = torch.compile(layer, fullgraph=True, backend="aot_eager")(q).mul_(2)
+    assert_close(got, 2 * layer(q), rtol=1e-2, atol=1e-2)
+
+
+def test_a_compiled_transform_with_dynamic_shapes_is_left(device):
+    def gradient(q, k):
+        return torch.func.grad(lambda q: sdpa(q, k, k).square().sum())(q)
+
+    inputs = torch.randn(2, 2, 3, 5, 8, device=device).unbind()
+    torch.compiler.reset()
+    with warpmax.enable(force=True) as switch:
+        got = torch.compile(gradient, fullgraph=True, dynamic=True, backend="aot_eager")(*inputs)
+    assert not switch.served
+    assert_close(got, gradient(*inputs))
+
+
 TRACES = """
 import torch
 import warpmax

@@ -21,6 +21,7 @@ struct SdpaCall {
   bool is_causal;
   std::optional<double> scale;
   bool enable_gqa;
+  bool is_compiled = false;  // torch.compile is tracing it
 };
 
 struct SoftmaxAlong {

@@ -61,7 +61,11 @@ bool is_plain(const Tensor& tensor) {
                                        DispatchKey::AutocastCUDA,
                                        DispatchKey::ADInplaceOrView,
                                        DispatchKey::FuncTorchGradWrapper};
-  return !tensor.defined() || kPlain.isSupersetOf(tensor.key_set());
+  if (!tensor.defined()) return true;
+  // torch.func's wrapper does not show that it holds a traced tensor, whose sizes may be symbols.
+  if (tensor.key_set().has(DispatchKey::FuncTorchGradWrapper) && c10::impl::dispatch_mode_enabled())
+    return false;
+  return kPlain.isSupersetOf(tensor.key_set());
 }
 
 template <class Call>
@@ -73,6 +77,7 @@ Verdict unless_slower(const Call& call) {
 }
 
 bool is_compiled(const SdpaCall& call) {
+  if (!c10::impl::dispatch_mode_enabled()) return false;
   const py::gil_scoped_acquire gil;
   return are_compiled(call.query, call.key, call.value, call.mask).cast<bool>();
 }
@@ -86,7 +91,7 @@ Verdict by_back_ends() {
 
 Verdict verdict_on(const SdpaCall& call) {
   const bool has_mode = c10::impl::dispatch_mode_enabled();
-  const bool compiled = has_mode && is_compiled(call);
+  const bool compiled = call.is_compiled;
   const bool plain =
       is_plain(call.query) && is_plain(call.key) && is_plain(call.value) && is_plain(call.mask);
   if (!compiled && !plain) return has_mode ? Verdict::kTraced : Verdict::kSubclass;
@@ -130,13 +135,13 @@ Tensor sdpa_override(const Tensor& query, const Tensor& key, const Tensor& value
                      const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
                      std::optional<double> scale, bool enable_gqa) {
   const Tensor given_mask = mask.value_or(Tensor());
-  const SdpaCall call{query, key, value, given_mask, dropout_p, is_causal, scale, enable_gqa};
-  if (!switched_sdpa.is_on || !is_the_programs_call<kAboveAutograd>() ||
-      !switched_sdpa.takes(verdict_on(call))) {
-    return at::compositeimplicitautograd::scaled_dot_product_attention(
-        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
+  SdpaCall call{query, key, value, given_mask, dropout_p, is_causal, scale, enable_gqa};
+  if (switched_sdpa.is_on && is_the_programs_call<kAboveAutograd>()) {
+    call.is_compiled = is_compiled(call);
+    if (switched_sdpa.takes(verdict_on(call))) return serve(call);
   }
-  return serve(call);
+  return at::compositeimplicitautograd::scaled_dot_product_attention(
+      query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
 }
 
 template <bool kAboveAutograd, bool kLogarithm>

@@ -155,7 +155,10 @@ Tensor serve(const SdpaCall& call) {
   } else if (call.mask.defined()) {
     arguments.add("bias", own(call.mask));
   }
-  const Tensor out = own(Op::named("attention_heads_first")(std::move(arguments)).tensor("out"));
+  const Tensor out = Op::named("attention_heads_first")(std::move(arguments)).tensor("out");
+  // The compiler traces the op's view, and would apply it twice to rebuild outputs that share its
+  // memory. Inductor drops the copy again.
+  if (copies || call.is_compiled) return out.clone();
   return is_transformed() ? as_no_view(out) : out;  // only there does autograd see the op's views
 }
 
