@@ -217,7 +217,8 @@ def test_a_compiled_function_may_return_several_views_of_the_result(device, view
     with warpmax.enable(force=True) as switch:
         got = run(torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager"))
     assert switch.served[SDPA]
-    assert_close(got, run(layer), rtol=1e-2, atol=1e-2)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(got, run(layer), rtol=1e-2, atol=1e-2)
 
 
 def test_a_compiled_result_may_be_changed_in_place(device):
