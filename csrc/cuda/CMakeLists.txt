@@ -1,9 +1,25 @@
-add_library(warpmax_cuda STATIC attention/entry.cu attention/backward.cu attention/generic.cu
+# wgmma exists only in sm_90a, so those kernels are compiled for it alone. They take longest, so
+# they come first.
+set(hopper ${CMAKE_CUDA_ARCHITECTURES})
+list(FILTER hopper INCLUDE REGEX "^90")
+if(hopper)
+  add_library(warpmax_sm90 OBJECT attention/tensor_maps.cpp)
+  set_target_properties(warpmax_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+endif()
+
+# Not an archive, whose files Ninja would start before all others.
+add_library(warpmax_cuda OBJECT attention/entry.cu attention/backward.cu attention/generic.cu
                                 attention/chunked.cu attention/device.cpp
                                 attention/shared_memory.cpp attention/tangents.cpp
                                 softmax/clusters.cu softmax/entry.cpp
                                 softmax/scaled_copy.cu)
 set(targets warpmax_cuda)
+if(hopper)
+  target_sources(warpmax_cuda INTERFACE $<TARGET_OBJECTS:warpmax_sm90>)
+  target_compile_definitions(warpmax_cuda PRIVATE WARPMAX_WITH_SM90)
+  target_compile_definitions(warpmax_sm90 PRIVATE WARPMAX_WITH_SM90)
+  list(APPEND targets warpmax_sm90)
+endif()
 
 # In this form a file's own level overrides it.
 string(REPLACE "-O3" "-Xcompiler=-O3" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
@@ -33,18 +49,6 @@ foreach(X IN ITEMS float double)
   add_instance(warpmax_cuda softmax/instance.cu.in softmax_${X} ${tuned})
   add_instance(warpmax_cuda softmax/staged_and_tokens.cu.in staged_and_tokens_${X} ${tuned})
 endforeach()
-
-# wgmma exists only in sm_90a, so those kernels are compiled for it alone.
-set(hopper ${CMAKE_CUDA_ARCHITECTURES})
-list(FILTER hopper INCLUDE REGEX "^90")
-if(hopper)
-  add_library(warpmax_sm90 OBJECT attention/tensor_maps.cpp)
-  set_target_properties(warpmax_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_sources(warpmax_cuda PRIVATE $<TARGET_OBJECTS:warpmax_sm90>)
-  target_compile_definitions(warpmax_cuda PRIVATE WARPMAX_WITH_SM90)
-  target_compile_definitions(warpmax_sm90 PRIVATE WARPMAX_WITH_SM90)
-  list(APPEND targets warpmax_sm90)
-endif()
 
 # For 8.0 the largest of these spill a few registers.
 string(COMPARE EQUAL "${hopper}" "${CMAKE_CUDA_ARCHITECTURES}" only_hopper)
