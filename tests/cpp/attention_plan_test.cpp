@@ -295,6 +295,13 @@ TEST(AttentionPlan, FewKeyTilesAreSplitUntilTheyFillTheGpu) {
   }
 }
 
+TEST(AttentionPlan, OnlyLongKeysPayForJoiningTheRowsOfAFullGpu) {
+  for (const int heads : {9, 10, 12})
+    EXPECT_EQ(make_plan(dense(1, heads, heads, 2048, 2048), kHopper).order.splits, 1);
+  EXPECT_GT(make_plan(dense(1, 9, 9, 2048, 32768), kHopper).order.splits, 1);
+  EXPECT_GT(make_plan(dense(1, 1, 1, 4096, 4096), kHopper).order.splits, 1);
+}
+
 TEST(AttentionPlan, ShortSequencesShareBlocksAndNeedNoAccumulator) {
   const Params params = dense(1000, 8, 8, 16, 9);
   EXPECT_EQ(make_plan(params, kHopper).blocks, 2000);

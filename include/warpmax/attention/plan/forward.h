@@ -48,13 +48,25 @@ constexpr int choose_packed_heads(const Params& params, int rows) {
   return pays ? static_cast<int>(group) : 1;
 }
 
+// Where the items fill the GPU, a split only evens out the last wave, and the rows to be joined are
+// many. That kernel has a block for each, and on Hopper eight of them take as long as a step.
+constexpr SplitCosts dense_split_costs(const Params& params, int64_t blocks, const Plan& plan) {
+  constexpr double kRowSteps = 0.125;
+  SplitCosts costs = kForwardSplitCosts;
+  if (plan.kernel == Kernel::kSm90 && plan.order.items() > blocks)
+    costs.combine +=
+        kRowSteps * static_cast<double>(params.out_rows()) / static_cast<double>(blocks);
+  return costs;
+}
+
 // Cuts the keys into chunks if a dense call has too few query tiles to fill the GPU.
 constexpr void split_dense_keys(const Params& params, int64_t blocks, Plan& plan) {
   const int64_t keys = params.size[kKey];
   const int64_t tiles = ceil_div(keys_in_band(params, plan.tile_queries()), plan.tile.keys);
-  const int64_t steps = choose_split_steps(
-      {plan.order.items(), tiles, static_cast<double>(tiles), blocks}, kForwardSplitCosts,
-      kForwardSplitCosts.most_items * blocks / plan.order.items());
+  const int64_t steps =
+      choose_split_steps({plan.order.items(), tiles, static_cast<double>(tiles), blocks},
+                         dense_split_costs(params, blocks, plan),
+                         kForwardSplitCosts.most_items * blocks / plan.order.items());
   if (steps == tiles) return;
   plan.chunk_keys = steps * plan.tile.keys;
   // A window may start anywhere in a chunk.
