@@ -37,7 +37,7 @@ extension() {
   instrumented_pytest tests/softmax/test_softmax_{errors,hard_inputs,in_place}.py \
     tests/softmax/test_log_softmax.py tests/loss/test_loss_{errors,in_place,parity}.py \
     tests/attention/test_attention_{errors,varlen}.py tests/integrations/test_raw.py \
-    tests/reliability/test_{corrupt_offsets,random_cases}.py
+    tests/distributed/test_split_merges.py tests/reliability/test_{corrupt_offsets,random_cases}.py
   for capability in avx2 default; do
     ATEN_CPU_CAPABILITY=$capability instrumented_pytest tests/reliability/test_random_cases.py
   done
