@@ -8,11 +8,7 @@ if(hopper)
 endif()
 
 # Not an archive, whose files Ninja would start before all others.
-add_library(warpmax_cuda OBJECT attention/entry.cu attention/backward.cu attention/generic.cu
-                                attention/chunked.cu attention/device.cpp
-                                attention/shared_memory.cpp attention/tangents.cpp
-                                softmax/clusters.cu softmax/entry.cpp
-                                softmax/scaled_copy.cu)
+add_library(warpmax_cuda OBJECT)
 set(targets warpmax_cuda)
 if(hopper)
   target_sources(warpmax_cuda INTERFACE $<TARGET_OBJECTS:warpmax_sm90>)
@@ -37,10 +33,17 @@ function(add_instance target template name tuned)
   set_source_files_properties("${file}" PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
-# Each file costs nvcc two seconds before its first kernel, so they are few.
+# Each file costs nvcc two seconds before its first kernel, so they are few. Ninja starts a target's
+# files in the order given, so the slowest come first.
+set(half_types __half __nv_bfloat16)
 set(IS_HALF 1)
-foreach(X IN ITEMS __half __nv_bfloat16)
+foreach(X IN LISTS half_types)
   add_instance(warpmax_cuda softmax/instance.cu.in softmax_${X} ON)
+endforeach()
+foreach(T IN LISTS half_types)
+  add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
+endforeach()
+foreach(X IN LISTS half_types)
   add_instance(warpmax_cuda softmax/staged_and_tokens.cu.in staged_and_tokens_${X} ON)
 endforeach()
 set(IS_HALF 0)
@@ -53,9 +56,8 @@ endforeach()
 # For 8.0 the largest of these spill a few registers.
 string(COMPARE EQUAL "${hopper}" "${CMAKE_CUDA_ARCHITECTURES}" only_hopper)
 add_instance(warpmax_cuda attention/fp32.cu.in attention_fp32 ${only_hopper})
-foreach(T IN ITEMS __half __nv_bfloat16)
+foreach(T IN LISTS half_types)
   add_instance(warpmax_cuda attention/chunked.cu.in attention_chunked_${T} ON)
-  add_instance(warpmax_cuda attention/sm80.cu.in attention_sm80_${T} ON)
   add_instance(warpmax_cuda attention/short.cu.in attention_short_${T} ON)
   set(KERNEL kSm80)
   add_instance(warpmax_cuda attention/tangents.cu.in attention_tangents_sm80_${T} ON)
@@ -70,6 +72,10 @@ foreach(T IN ITEMS __half __nv_bfloat16)
     endforeach()
   endif()
 endforeach()
+target_sources(warpmax_cuda PRIVATE attention/generic.cu attention/backward.cu attention/entry.cu
+                                    attention/chunked.cu softmax/clusters.cu softmax/scaled_copy.cu
+                                    attention/device.cpp attention/shared_memory.cpp
+                                    attention/tangents.cpp softmax/entry.cpp)
 
 foreach(target IN LISTS targets)
   target_include_directories(${target} PRIVATE .)
