@@ -65,6 +65,17 @@ def test_one_long_sequence_beside_short_ones(backend, window):
     check_varlen(backend, torch.float16, [1] * 6, keys, used=used, window=window, sink=sink)
 
 
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, torch.float32], ids=str)
+@pytest.mark.parametrize("value_size", [8, 40, 128, 136, 256, 328])
+def test_any_number_of_splits_is_combined(backend, dtype, value_size):
+    """A warp takes 128 features of a row, and weighs 32 splits at a time."""
+    for queries, keys in ((33, 500), (33, 1100), (3, 2200), (17, 4300), (1, 16_500)):
+        qkv = make_qkv(backend, dtype, 1, queries, keys, 1, 1, 64, value_size)
+        check_attention(*qkv)
+        check_attention(*qkv, hide=torch.arange(keys, device=backend) < keys - 200, scale=4.0)
+        check_attention(*qkv, window=(keys - 170, 0), sink=randn(1, device=backend))
+
+
 @pytest.mark.parametrize("left", [1000, 2047, 2048, 5000])
 @pytest.mark.parametrize("queries", [1, 200])
 def test_a_window_anywhere_in_the_chunks(backend, left, queries):

@@ -153,7 +153,7 @@ def attention_calls(device, dtype, check, all_loops=True):
     for size in (16, 32, 64) if tuned else []:  # their shorter tile
         _dense(check, _tokens(device, dtype, planes, 100, 520, 4, 4, (size, size)), {})
     for queries, size in [(9, 64), *((2, size) for size in DECODE_SIZES)]:  # split keys
-        for batch, keys in ((max(planes // 16, 1), 2504), (2 * planes, 300)):
+        for batch, keys in ((1, 9000), (max(planes // 16, 1), 2504), (2 * planes, 300)):
             _dense(check, _tokens(device, dtype, batch, queries, keys, 8, 2, (size, size)), {})
     for size in (64, 128, 256, 512) if tuned else [64]:  # a key tile's steps are split
         few_keys = _tokens(device, dtype, max(planes // 44, 1), LONG, LONG, 8, 1, (size, size))

@@ -15,6 +15,16 @@ __global__ void clear_counter_kernel(uint32_t* counter) {
   *counter = 0;
 }
 
+// A call with few splits has many rows, which need many warps at once. One with many splits has few
+// rows, each of which needs many loads at once.
+template <class T>
+cudaError_t combine_splits(const Launch& launch) {
+  const auto& [args, plan, stream] = launch;
+  const int64_t blocks = ceil_div(args.out_rows() * combining_warps_of_row(args), kCombineWarps);
+  return launch_kernel(plan.order.splits <= 8 ? combine_kernel<T, 4> : combine_kernel<T, 16>,
+                       Grid::starting_early(plan, blocks), kCombineWarps * kLanes, 0, stream, args);
+}
+
 template <class T>
 cudaError_t run_pass(const Launch& launch) {
   const KernelArgs& args = launch.args;
@@ -23,10 +33,7 @@ cudaError_t run_pass(const Launch& launch) {
                               launch.stream, args.counter));
   WARPMAX_TRY(summarise_mask(launch));
   WARPMAX_TRY(launch_tuned<T>(launch));
-  if (args.split_sums == nullptr) return cudaSuccess;
-  const int threads = ceil_div(args.value_size, kLanes) * kLanes;
-  return launch_kernel(combine_kernel<T>, Grid::starting_early(launch.plan, args.out_rows()),
-                       threads, 0, launch.stream, args);
+  return args.split_sums == nullptr ? cudaSuccess : combine_splits<T>(launch);
 }
 
 template <class T>

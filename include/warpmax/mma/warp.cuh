@@ -37,6 +37,27 @@ WARPMAX_DEVICE void copy_words(const Small& source, Small& target) {
   __syncwarp();
 }
 
+// A butterfly among kCount lanes that are kApart apart. It leaves the result in every lane, where
+// CUB's reductions would need a broadcast.
+template <int kCount, int kApart, class Acc, class Combine>
+WARPMAX_DEVICE Acc butterfly(Acc value, Combine combine) {
+  WARPMAX_UNROLL
+  for (int distance = kCount / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance * kApart));
+  }
+  return value;
+}
+
+template <int kCount, int kApart = 1, class Acc>
+WARPMAX_DEVICE Acc lane_max(Acc value) {
+  return butterfly<kCount, kApart>(value, [](Acc a, Acc b) { return fmax(a, b); });
+}
+
+template <int kCount, int kApart = 1, class Acc>
+WARPMAX_DEVICE Acc lane_sum(Acc value) {
+  return butterfly<kCount, kApart>(value, [](Acc a, Acc b) { return a + b; });
+}
+
 template <class Acc>
 WARPMAX_DEVICE Acc quad_max(Acc value) {
   value = Math<Acc>::max(value, __shfl_xor_sync(kAllLanes, value, 1));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "warpmax/attention/plan/merge.h"
-#include "warpmax/core/integers.h"
+#include "warpmax/core/vector.h"
 #include "warpmax/ptx/barrier.cuh"
 #include "warpmax/ptx/memory.cuh"
 #include "warpmax/testing/loops.cuh"
@@ -13,48 +13,40 @@ inline constexpr int kMergeThreads = 128;
 inline constexpr int kMergeBlocks = 6;  // to a multiprocessor; more would spill
 inline constexpr int kMergeVector = 8;  // features that a thread takes at once, if rows are aligned
 
-template <class T, int kCount>
-struct alignas(smaller<int>(kCount * sizeof(T), 16)) Features {
-  T at[kCount];
-
-  // Zeros for a part that lacks the row.
-  static WARPMAX_DEVICE Features load(const char* row, int index) {
-    return ptx::load_or_zero(row != nullptr, reinterpret_cast<const Features*>(row) + index);
-  }
-
-  template <class Acc>
-  static WARPMAX_DEVICE void store(char* row, int index, const Features<Acc, kCount>& sums) {
-    Features rounded;
-    WARPMAX_UNROLL
-    for (int e = 0; e < kCount; ++e) rounded.at[e] = static_cast<T>(sums.at[e]);
-    reinterpret_cast<Features*>(row)[index] = rounded;
-  }
-};
+// Zeros for a part that lacks the row.
+template <class Run>
+WARPMAX_DEVICE Run load_run(const char* row, int index) {
+  return ptx::load_or_zero(row != nullptr, reinterpret_cast<const Run*>(row) + index);
+}
 
 template <class T, int kCount>
 WARPMAX_DEVICE void add_up_rows(const Merge& merge, const Merge::Row<Accumulator<T>>* rows,
                                 uint32_t row_count) {
-  using Piece = Features<T, kCount>;
-  using Sums = Features<Accumulator<T>, kCount>;
+  using Piece = Vector<T, kCount>;
+  using Sums = Vector<Accumulator<T>, kCount>;
   testing::note_loop<Merge, sizeof(T), kCount>();
   const uint32_t runs = merge.size[kKey] / kCount;
   WARPMAX_NO_UNROLL
   for (uint32_t number = threadIdx.x; number < row_count * runs; number += kMergeThreads) {
     const auto& row = rows[number / runs];
     const int run = number % runs;
-    Sums sums = Sums::load(row.outs[Merge::kEarlier], run);
+    Sums sums = load_run<Sums>(row.outs[Merge::kEarlier], run);
     Piece pieces[Merge::kMostPieces];
     WARPMAX_UNROLL
-    for (int n = 0; n < Merge::kMostPieces; ++n) pieces[n] = Piece::load(row.outs[n], run);
+    for (int n = 0; n < Merge::kMostPieces; ++n) pieces[n] = load_run<Piece>(row.outs[n], run);
     ptx::issue_loads_now();
     WARPMAX_UNROLL
     for (int e = 0; e < kCount; ++e) {
-      sums.at[e] *= row.shares[Merge::kEarlier];
+      sums.element[e] *= row.shares[Merge::kEarlier];
       WARPMAX_UNROLL
       for (int n = 0; n < Merge::kMostPieces; ++n)
-        sums.at[e] += row.shares[n] * static_cast<Accumulator<T>>(pieces[n].at[e]);
+        sums.element[e] += row.shares[n] * static_cast<Accumulator<T>>(pieces[n].element[e]);
     }
-    merge.is_last ? Piece::store(row.merged, run, sums) : Sums::store(row.merged, run, sums);
+    if (merge.is_last) {
+      reinterpret_cast<Piece*>(row.merged)[run] = sums.template as<T>();
+    } else {
+      reinterpret_cast<Sums*>(row.merged)[run] = sums;
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "warpmax/attention/schedule/work.h"
 #include "warpmax/attention/tile/online_softmax.cuh"
+#include "warpmax/core/vector.h"
 #include "warpmax/mma/products.cuh"
 
 namespace warpmax::attention::generic {
@@ -170,10 +171,8 @@ class Products {
 
   // Summed apart from the other runs of features, which keeps the rounding error small.
   WARPMAX_DEVICE void add_key_products(int first_row, Fragment<Acc, kKeys>& scores) const {
-    constexpr int kAtOnce = 16 / sizeof(T);
-    struct alignas(16) Run {
-      T feature[kAtOnce];
-    };
+    using Run = Vector<T>;
+    constexpr int kAtOnce = Run::kSize;
     const int lane = lane_index();
     Fragment<Acc, kKeys> sums{};
     WARPMAX_NO_UNROLL
@@ -185,7 +184,7 @@ class Products {
         const Run k =
             reinterpret_cast<const Run&>(inputs_.k.element[lane_column(lane) + column_of(e)][d]);
         WARPMAX_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) sums[e] += q.feature[i] * k.feature[i];
+        for (int i = 0; i < kAtOnce; ++i) sums[e] += q.element[i] * k.element[i];
       }
     }
     WARPMAX_UNROLL

@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #include "warpmax/attention/schedule/work.h"
+#include "warpmax/core/vector.h"
 #include "warpmax/mma/warp.cuh"
 #include "warpmax/ptx/early_start.cuh"
 #include "warpmax/score/rules.h"
@@ -26,12 +27,6 @@ WARPMAX_DEVICE auto with_type(DType type, Use use) {
   if (type == DType::kFloat32) return use(float{});
   return type == DType::kFloat16 ? use(__half{}) : use(__nv_bfloat16{});
 }
-
-template <class T>
-struct alignas(16) Vector {
-  static constexpr int kSize = 16 / sizeof(T);
-  T element[kSize];
-};
 
 // The block's answer for one tile: kShowsSome, kIsFaint or 0.
 template <class Bias>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "warpmax/attention/tile/gradients.cuh"
+#include "warpmax/core/vector.h"
 
 namespace warpmax::attention {
 
@@ -11,9 +12,7 @@ template <class T, int kRuns = 2, bool kHasVectors = true, class Acc = Accumulat
 WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Work& work,
                                               int first_row) {
   constexpr int kAtOnce = kHasVectors ? 16 / sizeof(T) : 1;
-  struct alignas(kAtOnce * sizeof(T)) Run {
-    T feature[kAtOnce];
-  };
+  using Run = Vector<T, kAtOnce>;
   const int lane = lane_index();
   const auto token = [&](int r) {
     const int query = work.first_query + first_row + lane_row(lane, r);
@@ -39,7 +38,7 @@ WARPMAX_DEVICE ShortTerms<Acc> find_row_terms(const BackwardArgs& args, const Wo
       WARPMAX_UNROLL
       for (int f = 0; f < kAtOnce; ++f)
         dots[i % 2] +=
-            static_cast<Sum>(runs[i][0].feature[f]) * static_cast<Sum>(runs[i][1].feature[f]);
+            static_cast<Sum>(runs[i][0].element[f]) * static_cast<Sum>(runs[i][1].element[f]);
     }
   }
   for (Sum& dot : dots) dot = quad_sum(dot);

@@ -9,26 +9,7 @@
 
 namespace warpmax::softmax {
 
-// A butterfly among kLanes lanes that are kApart apart. It leaves the result in every lane, where
-// CUB's reductions would need a broadcast.
-template <int kLanes, int kApart, class Acc, class Combine>
-WARPMAX_DEVICE Acc butterfly(Acc value, Combine combine) {
-  WARPMAX_UNROLL
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance * kApart));
-  }
-  return value;
-}
-
-template <int kLanes, int kApart = 1, class Acc>
-WARPMAX_DEVICE Acc lane_max(Acc value) {
-  return butterfly<kLanes, kApart>(value, [](Acc a, Acc b) { return fmax(a, b); });
-}
-
-template <int kLanes, int kApart = 1, class Acc>
-WARPMAX_DEVICE Acc lane_sum(Acc value) {
-  return butterfly<kLanes, kApart>(value, [](Acc a, Acc b) { return a + b; });
-}
+using warpmax::lane_sum;
 
 // What a group adds up: plain numbers, or sums of weights that each have their own maximum.
 template <int kLanes, int kApart = 1, class Acc>
