@@ -69,7 +69,7 @@ def test_one_long_sequence_beside_short_ones(backend, window):
 @pytest.mark.parametrize("value_size", [8, 40, 128, 136, 256, 328])
 def test_any_number_of_splits_is_combined(backend, dtype, value_size):
     """A warp takes 128 features of a row, and weighs 32 splits at a time."""
-    for queries, keys in ((33, 500), (33, 1100), (3, 2200), (17, 4300), (1, 16_500)):
+    for queries, keys in ((33, 700), (33, 1100), (3, 2200), (17, 4300), (1, 16_500)):
         qkv = make_qkv(backend, dtype, 1, queries, keys, 1, 1, 64, value_size)
         check_attention(*qkv)
         check_attention(*qkv, hide=torch.arange(keys, device=backend) < keys - 200, scale=4.0)

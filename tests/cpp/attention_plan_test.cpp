@@ -3,6 +3,7 @@
 
 #include <map>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "warpmax/attention/schedule/key_work.h"
@@ -302,6 +303,34 @@ TEST(AttentionPlan, OnlyLongKeysPayForJoiningTheRowsOfAFullGpu) {
   EXPECT_GT(make_plan(dense(1, 1, 1, 4096, 4096), kHopper).order.splits, 1);
 }
 
+TEST(AttentionPlan, FewKeysDoNotPayForTheSumsOfTheirSplits) {
+  Params params = dense(1, 16, 16, 498, 512);
+  params.head_size = params.value_size = 192;
+  EXPECT_EQ(make_plan(params, kHopper).order.splits, 1);
+}
+
+TEST(AttentionPlan, TheLongestItemsOfOneCausalWaveAreSplit) {
+  Params params = dense(1, 1, 1, 16384, 16384);
+  EXPECT_EQ(make_plan(params, kHopper).order.splits, 1);
+  params.window.right = 0;
+  EXPECT_GT(make_plan(params, kHopper).order.splits, 1);
+}
+
+TEST(AttentionPlan, SmallHeadsTakeTheTileThatEndsFirst) {
+  const auto tile = [](Params params, const Device& device = kHopper) {
+    params.head_size = params.value_size = 64;
+    const TileShape taken = make_plan(params, device).tile;
+    return std::pair(taken.rows, taken.keys);
+  };
+  EXPECT_EQ(tile(dense(8, 32, 32, 8192, 8192)), std::pair(192, 128));
+  EXPECT_EQ(tile(dense(4, 48, 48, 128, 8192)), std::pair(128, 128));
+  EXPECT_EQ(tile(dense(4, 48, 16, 128, 8192)), std::pair(192, 128));   // three heads fill two tiles
+  EXPECT_EQ(tile(dense(1, 16, 16, 1024, 2048)), std::pair(128, 128));  // one wave either way
+  EXPECT_EQ(tile(dense(32, 20, 20, 162, 512)), std::pair(192, 128));
+  EXPECT_EQ(tile(dense(132, 4, 4, 120, 1270)), std::pair(128, 64));
+  EXPECT_EQ(tile(dense(132, 4, 4, 120, 1270), {Kernel::kSm90, 124, true}), std::pair(128, 128));
+}
+
 TEST(AttentionPlan, ShortSequencesShareBlocksAndNeedNoAccumulator) {
   const Params params = dense(1000, 8, 8, 16, 9);
   EXPECT_EQ(make_plan(params, kHopper).blocks, 2000);
@@ -426,8 +455,8 @@ TEST(AttentionPlan, BlocksOfShortItemsShareAMultiprocessor) {
   EXPECT_EQ(make_plan(params, kHopper).blocks, 2 * 132);
   EXPECT_EQ(make_plan(params, {Kernel::kSm90, 124, true}).blocks, 124);
   Params few_items = params;
-  few_items.size[kBatch] = 30;
-  EXPECT_EQ(make_plan(few_items, kHopper).blocks, 132);
+  few_items.size[kBatch] = 11;
+  EXPECT_EQ(make_plan(few_items, kHopper).tile.keys, 128);
   params.size[kQuery] = params.size[kKey] = 4096;
   EXPECT_EQ(make_plan(params, kHopper).blocks, 132);
   params.window = {.left = 64, .right = 64};

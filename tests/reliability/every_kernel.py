@@ -167,11 +167,10 @@ def attention_calls(device, dtype):
         dense_calls(device, dtype, 1, 150, 520, 2, 1, sizes)
         offsets = torch.tensor([2, 140, 140, 141, 338]), torch.tensor([0, 150, 159, 300, 300])
         ragged_calls(device, dtype, sizes, *offsets)
-    for size in (16, 32, 64):  # their shorter tile
-        dense_calls(device, dtype, 1, 100, 520, 1, 1, (size, size), [False])
     for size in DECODE_SIZES:
         dense_calls(device, dtype, 1, 2, 1000, 8, 2, (size, size), [False])
     dense_calls(device, dtype, 1, 9, 2504, 8, 2, (64, 64), [False])  # packed heads, split keys
+    dense_calls(device, dtype, 1, 20, 900, 1, 1, (136, 136), [False])  # two warps combine a row
     for size in (64, 128, 256):  # split steps
         dense_calls(device, dtype, 1, 520, 136, 4, 1, (size, size), [True])
     offsets = torch.tensor([0, 2, 2, 3, 4]), torch.tensor([0, 2900, 2910, 2910, 3000])
@@ -254,6 +253,7 @@ def crowded_calls(device, dtype):
     for size in (16, 32, 64):  # their taller tile
         grad, qkv = tokens(device, dtype, [2 * blocks // 3], 190, 520, 3, 1, (size, size))
         launch(warpmax.attention, grad, **qkv)
+        launch(warpmax.attention, grad, **qkv, causal=True)
     for size in (32, 64):  # blocks side by side
         grad, qkv = tokens(device, dtype, [2 * blocks], 100, 264, 3, 3, (size, size))
         for options in loop_options(device, dtype, 100, 264, 3):

@@ -150,8 +150,9 @@ def attention_calls(device, dtype, check, all_loops=True):
                 _dense(check, tokens, options | {"causal": True})
             _mixed(check, device, dtype, sizes, {"causal": True}, 2 * planes, group=2)
 
-    for size in (16, 32, 64) if tuned else []:  # their shorter tile
-        _dense(check, _tokens(device, dtype, planes, 100, 520, 4, 4, (size, size)), {})
+    for size in (16, 32, 64) if tuned else []:  # their shorter tile, and heads packed in the taller
+        _dense(check, _tokens(device, dtype, planes, 100, 1300, 3, 3, (size, size)), {})
+        _dense(check, _tokens(device, dtype, planes, 27, 1300, 14, 2, (size, size)), {})
     for queries, size in [(9, 64), *((2, size) for size in DECODE_SIZES)]:  # split keys
         for batch, keys in ((1, 9000), (max(planes // 16, 1), 2504), (2 * planes, 300)):
             _dense(check, _tokens(device, dtype, batch, queries, keys, 8, 2, (size, size)), {})
@@ -197,6 +198,10 @@ def side_by_side_calls(device, dtype, check):
                 _dense(check, tokens, options)
             if queries == keys:
                 _ragged(check, tokens, {"causal": True})
+        most_keys = _tokens(device, dtype, _blocks(device), 120, 1270, 4, 4, (size, size))
+        used = torch.randint(1, 1271, (_blocks(device), 1, 1, 1), device=device)
+        for options in ({}, {"hide": torch.arange(1270, device=device) >= used}):
+            _dense(check, most_keys, options)
 
 
 def additive_mask_calls(device, dtype, check):

@@ -117,7 +117,6 @@ constexpr void plan_backward_tiles(const Params& params, BackwardPlan& plan,
 // The steps of the items, going by a few key tiles of the longest sequence.
 constexpr Workload backward_workload(const Params& params, const BackwardPlan& plan,
                                      int64_t blocks) {
-  constexpr int kSamples = 8;
   const int64_t queries = params.size[kQuery];
   const int64_t keys = params.size[kKey];
   const Band band = Band::make(queries, keys, params.window);
@@ -129,12 +128,11 @@ constexpr Workload backward_workload(const Params& params, const BackwardPlan& p
   };
   Workload load{plan.key_order.items(), larger(steps(0), steps(keys - 1)), 0, blocks,
                 params.ragged()};
-  for (int sample = 0; sample < kSamples; ++sample) {
-    const int64_t own =
-        steps(keys * (2 * sample + 1) / (2 * kSamples) / plan.tile.keys * plan.tile.keys);
+  load.mean = mean_steps(keys, plan.tile.keys, [&](int64_t key) {
+    const int64_t own = steps(key);
     load.longest = larger(load.longest, own);
-    load.mean += static_cast<double>(own) / kSamples;
-  }
+    return own;
+  });
   if (params.ragged()) {
     load.mean *= smaller(static_cast<double>(params.out_tokens()) /
                              static_cast<double>(params.size[kBatch] * queries),

@@ -19,6 +19,16 @@ struct Workload {
   constexpr bool is_even() const { return mean >= 0.9 * static_cast<double>(longest); }
 };
 
+// Going by a few tiles, spread over a sequence. `steps` takes a tile's first token.
+template <class Steps>
+constexpr double mean_steps(int64_t tokens, int64_t tile_tokens, Steps steps) {
+  constexpr int kSamples = 8;
+  int64_t sum = 0;
+  for (int sample = 0; sample < kSamples; ++sample)
+    sum += steps(tokens * (2 * sample + 1) / (2 * kSamples) / tile_tokens * tile_tokens);
+  return static_cast<double>(sum) / kSamples;
+}
+
 struct SplitCosts {
   double item;     // to start and to end one
   double partial;  // more for one that is a split, to write its sums and to read them again

@@ -32,8 +32,8 @@ struct TileShape {
   int keys;
 };
 
-// A call takes the first entry that holds its sizes, or a later one for the same sizes if that
-// computes many fewer scores, or if its items are short.
+// A call takes the first entry that holds its sizes, or a later one if tile_choice.h finds that
+// quicker.
 struct HeadShape {
   int head_size;
   int value_size;
