@@ -358,6 +358,11 @@ TEST(AttentionPlan, LengthsThatOnlyTheDeviceKnowsAreSplit) {
   cache.packed_keys = {{&numbers}, {&numbers}, int64_t{16} * 131'072};
   EXPECT_LE(make_plan(cache, kHopper).chunk_keys, 8192);
 
+  Params mostly_padding = dense(1, 5, 5, 32, 8192);
+  mostly_padding.packed_queries = {{&numbers}, {}, 880'000'000};
+  mostly_padding.packed_keys = {{&numbers}, {}, 8192};
+  EXPECT_EQ(make_plan(mostly_padding, kHopper).chunk_keys, kOneChunk);
+
   Params text = dense(64, 8, 8, 65'536, 77);
   text.packed_queries = {{&numbers}, {}, 70'000};
   text.packed_keys = {{&numbers}, {}, int64_t{64} * 77};

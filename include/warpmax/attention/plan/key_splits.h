@@ -1,5 +1,4 @@
-// How the forward pass cuts up the keys of a call that has too few tiles of queries to fill the
-// GPU.
+// How the forward pass cuts up the keys of a call whose tiles of queries would not fill the GPU.
 #pragma once
 
 #include "warpmax/attention/plan/plan.h"
@@ -48,15 +47,6 @@ constexpr int64_t choose_dense_split_steps(const Workload& load, const SplitCost
   return choose_split_steps(load, costs, costs.most_items * load.resident_blocks / load.items);
 }
 
-// How long a dense call takes, in steps of its tile.
-constexpr double estimate_dense_steps(const Params& params, const Plan& plan, int64_t blocks,
-                                      bool may_split) {
-  const Workload load = dense_workload(params, plan, blocks);
-  const SplitCosts costs = dense_split_costs(params, plan);
-  const int64_t steps = may_split ? choose_dense_split_steps(load, costs) : load.longest;
-  return estimate_steps(load, costs, ceil_div(load.longest, steps));
-}
-
 constexpr void split_dense_keys(const Params& params, int64_t blocks, Plan& plan) {
   const Workload load = dense_workload(params, plan, blocks);
   const int64_t steps = choose_dense_split_steps(load, dense_split_costs(params, plan));
@@ -77,6 +67,7 @@ constexpr void split_ragged_keys(const Params& params, int64_t blocks, Plan& pla
   const int64_t all_tiles = ceil_div(params.key_tokens(), plan.tile.keys);
   const int64_t items = plan.order.heads * query_tiles * batches;
   if (items == 0 || items > kMostItems * blocks) return;
+  if (params.out_rows() > INT32_MAX) return;  // the combining kernel numbers its warps in 32 bits
   double mean = static_cast<double>(all_tiles) / static_cast<double>(batches);
   int64_t most_items = kForwardSplitCosts.most_items;
   if (params.packed_keys.used.data != nullptr && plan.kernel == Kernel::kDecode) {

@@ -61,9 +61,12 @@ constexpr int64_t choose_split_steps(const Workload& load, const SplitCosts& cos
                                      int64_t most_splits) {
   int64_t best = 1;
   double best_cost = 0.9 * estimate_steps(load, costs, 1);
-  for (int64_t splits = 2;
-       splits <= smaller<int64_t>(smaller(most_splits, load.longest), kMaxSplits);
-       splits += load.is_even() ? 1 : splits) {
+  const int64_t most = smaller<int64_t>(smaller(most_splits, load.longest), kMaxSplits);
+  for (int64_t splits = 2; splits <= most; splits += load.is_even() ? 1 : splits) {
+    if (load.is_even()) {  // of the counts that take as many waves, the largest is the best
+      const int64_t waves = ceil_div(load.items * splits, load.resident_blocks);
+      splits = smaller(waves * load.resident_blocks / load.items, most);
+    }
     if (const double cost = estimate_steps(load, costs, splits); cost < best_cost) {
       best = splits;
       best_cost = cost;
