@@ -460,7 +460,10 @@ TEST(AttentionPlan, BlocksOfShortItemsShareAMultiprocessor) {
   EXPECT_EQ(make_plan(params, kHopper).blocks, 2 * 132);
   EXPECT_EQ(make_plan(params, {Kernel::kSm90, 124, true}).blocks, 124);
   Params few_items = params;
-  few_items.size[kBatch] = 11;
+  few_items.size[kBatch] = 30;
+  EXPECT_EQ(make_plan(few_items, kHopper).blocks, 2 * 132);
+  few_items.size[kBatch] = 11;  // an item for each multiprocessor
+  EXPECT_EQ(make_plan(few_items, kHopper).blocks, 132);
   EXPECT_EQ(make_plan(few_items, kHopper).tile.keys, 128);
   params.size[kQuery] = params.size[kKey] = 4096;
   EXPECT_EQ(make_plan(params, kHopper).blocks, 132);
